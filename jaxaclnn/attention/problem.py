@@ -1,0 +1,97 @@
+"""The checked description of an attention call, which every back end takes."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import jax
+
+from jaxaclnn.transforms import STATIC
+
+# How a table of values for (row, key) pairs is laid out; `tables.locate` has the arithmetic.
+Layout = Literal["padded", "packed", "per_key", "ragged", "diagonal"]
+
+
+@dataclass(frozen=True)
+class Band:
+    """Row i sees keys i + d - before to i + d + after, both included; None is unbounded.
+
+    d is the sequence's key count less its query count if `bottom_right`, and otherwise 0.
+    """
+
+    before: int | None = None
+    after: int | None = None
+    bottom_right: bool = False
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Problem:
+    """Everything about a call that has no gradient.
+
+    The offsets never decrease and stay within their arrays, whatever the caller passed.
+    """
+
+    query_offsets: jax.Array  # [B + 1]
+    key_offsets: jax.Array  # [B + 1]
+    scale: float = field(metadata=STATIC)
+    band: Band = field(default=Band(), metadata=STATIC)
+    # One sequence whose queries were cut across devices has a band of its own.
+    cut_band: Band | None = field(default=None, metadata=STATIC)
+    cut_sequence: jax.Array | None = None
+    prefix: jax.Array | None = None  # [B]: these first keys are visible to every row
+    mask: jax.Array | None = None
+    mask_layout: Layout = field(default="padded", metadata=STATIC)
+    mask_hides: bool = field(default=False, metadata=STATIC)  # what a nonzero entry does
+    softcap: float | None = field(default=None, metadata=STATIC)
+    bias_layout: Layout = field(default="padded", metadata=STATIC)
+    bias_scale: float = field(default=1.0, metadata=STATIC)
+    alibi_shift: jax.Array | None = None  # [B]: the distance is |i + shift - j|
+    alibi_root: bool = field(default=False, metadata=STATIC)
+    keep_probability: float = field(default=1.0, metadata=STATIC)
+    dropout_seed: jax.Array | None = None  # uint32 [2]
+    head_offset: jax.Array | None = None
+    keep_bits: jax.Array | None = None  # uint8: one bit a pair, in the "ragged" layout
+
+
+class Operands(NamedTuple):
+    """Everything about a call that has a gradient."""
+
+    query: jax.Array  # [Tq, N, D]
+    key: jax.Array  # [Tkv, Nkv, D]
+    value: jax.Array  # [Tkv, Nkv, Dv]
+    bias: jax.Array | None = None
+    slopes: jax.Array | None = None  # float32 [B or 1, N]
+    sinks: jax.Array | None = None  # float32 [N]
+
+
+class Result(NamedTuple):
+    """A forward pass. A row with nothing in its softmax has zeros, -inf and 0."""
+
+    out: jax.Array  # [Tq, N, Dv]
+    row_max: jax.Array  # float32 [Tq, N]
+    row_sum: jax.Array  # float32 [Tq, N]: of exp(score - row_max), before dropout
+
+
+class Pairs(NamedTuple):
+    """A block of (row, key) pairs, as int32 arrays that broadcast to [N, rows, keys]."""
+
+    sequence: jax.Array
+    head: jax.Array
+    i: jax.Array  # the row's position inside its sequence
+    j: jax.Array  # the key's position inside that same sequence
+
+
+class Extent(NamedTuple):
+    """Where sequences lie in the packed arrays."""
+
+    first_query: jax.Array
+    queries: jax.Array
+    first_key: jax.Array
+    keys: jax.Array
+
+
+def extent(problem: Problem, sequence: jax.Array) -> Extent:
+    """The place and size of each `sequence`."""
+    first_query, first_key = problem.query_offsets[sequence], problem.key_offsets[sequence]
+    queries = problem.query_offsets[sequence + 1] - first_query
+    return Extent(first_query, queries, first_key, problem.key_offsets[sequence + 1] - first_key)

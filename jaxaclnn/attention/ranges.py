@@ -1,0 +1,32 @@
+"""The one run of keys that each query row may see: packing, causality, windows and prefixes."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxaclnn.attention.problem import Band, Extent, Problem, extent
+
+# Entry points refuse more rows than this, so no sum of a position and a band can wrap in int32.
+MAX_ROWS = 2**28
+
+
+def key_range(problem: Problem, sequence: jax.Array, i: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Row `i` of `sequence` sees keys start <= j < stop, counted inside the sequence."""
+    sizes = extent(problem, sequence)
+    start, stop = _band_range(problem.band, sizes, i)
+    if problem.cut_band is not None:
+        is_cut = sequence == problem.cut_sequence
+        cut_start, cut_stop = _band_range(problem.cut_band, sizes, i)
+        start, stop = jnp.where(is_cut, cut_start, start), jnp.where(is_cut, cut_stop, stop)
+    if problem.prefix is not None:
+        stop = jnp.maximum(stop, problem.prefix[sequence])
+    return jnp.maximum(start, 0), jnp.minimum(stop, sizes.keys)
+
+
+def _band_range(band: Band, sizes: Extent, i: jax.Array) -> tuple[jax.Array, jax.Array]:
+    diagonal = i + (sizes.keys - sizes.queries) if band.bottom_right else i
+    return diagonal - _reach(band.before), diagonal + _reach(band.after) + 1
+
+
+def _reach(keys: int | None) -> int:
+    unbounded = 2 * MAX_ROWS
+    return unbounded if keys is None else max(-unbounded, min(keys, unbounded))

@@ -1,0 +1,134 @@
+"""Runs a described call on a back end, under one gradient rule that serves them all."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+
+from jaxaclnn import dispatch
+from jaxaclnn.attention import reference, scores, xla
+from jaxaclnn.attention.problem import Operands, Problem, Result
+from jaxaclnn.attention.tiles import AttentionTiles, default_tiles
+from jaxaclnn.transforms import full, map_under_vmap, vary
+
+BACKENDS: dict[str, Any] = {"xla": xla, "reference": reference}
+
+# The `checkpoint_name` of what the backward pass keeps from the forward one.
+ATTENTION_RESIDUALS = "jaxaclnn_attention_residuals"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A back end with its tiles."""
+
+    backend: str
+    tiles: AttentionTiles
+
+
+@jax.tree_util.register_static
+class _Wanted(frozenset[str]):
+    """The names of the operands whose gradients somebody asked for."""
+
+
+def plan_for(operator: str, implementation: str | AttentionTiles | None) -> Plan:
+    return Plan(*dispatch.choose_tiled(operator, implementation, BACKENDS, default_tiles()))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def attention(plan: Plan, problem: Problem, operands: Operands) -> tuple[Result, jax.Array]:
+    """The result and its log-sum-exp. The output and the log-sum-exp are differentiable."""
+    return _attention(plan, *vary((problem, operands)))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def gradients(
+    plan: Plan,
+    wanted: frozenset[str],
+    problem: Problem,
+    operands: Operands,
+    result: Result,
+    d_out: jax.Array,
+    d_lse: jax.Array,
+) -> Operands:
+    """The gradients of query, key, value and the other `wanted` operands; None for the rest."""
+    arrays = problem, operands, result, d_out, d_lse = vary(
+        (problem, operands, result, d_out, d_lse)
+    )
+    if _has_no_pairs(problem, operands):
+        grads = jax.tree.map(jnp.zeros_like, operands)
+    else:
+        backward = functools.partial(BACKENDS[plan.backend].backward, wanted=wanted)
+        grads = map_under_vmap(functools.partial(backward, tiles=plan.tiles), *arrays)
+    if operands.sinks is not None and "sinks" in wanted:
+        grads = grads._replace(sinks=_sink_gradient(operands.sinks, result, d_out, d_lse))
+    kept = {
+        name: getattr(grads, name).astype(getattr(operands, name).dtype)
+        for name in {"query", "key", "value", *wanted}
+    }
+    return Operands(**kept)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attention(plan: Plan, problem: Problem, operands: Operands) -> tuple[Result, jax.Array]:
+    result = _forward(plan, problem, operands)
+    return result, _log_sum_exp(result)
+
+
+def _attention_forward(plan: Plan, problem: Any, operands: Any) -> tuple[Any, Any]:
+    wanted = _Wanted(n for n, x in operands._asdict().items() if x is not None and x.perturbed)
+    problem, operands = custom_vjp_primal_tree_values((problem, operands))
+    result = checkpoint_name(_forward(plan, problem, operands), ATTENTION_RESIDUALS)
+    return (result, _log_sum_exp(result)), (wanted, problem, operands, result)
+
+
+def _attention_backward(plan: Plan, residuals: Any, cotangents: Any) -> tuple[None, Operands]:
+    wanted, problem, operands, result = residuals
+    (d_out, d_max, d_sum), d_lse = cotangents
+    if not isinstance(d_max, SymbolicZero) or not isinstance(d_sum, SymbolicZero):
+        raise NotImplementedError(
+            "softmax_max and softmax_sum have no gradient: apply jax.lax.stop_gradient to them, "
+            "or differentiate the log-sum-exp of varlen_attention(..., return_lse=True)"
+        )
+    d_out, d_lse = (
+        jnp.zeros(x.shape, x.dtype) if isinstance(x, SymbolicZero) else x for x in (d_out, d_lse)
+    )
+    return None, gradients(plan, wanted, problem, operands, result, d_out, d_lse)
+
+
+_attention.defvjp(_attention_forward, _attention_backward, symbolic_zeros=True)
+
+
+def _forward(plan: Plan, problem: Problem, operands: Operands) -> Result:
+    if not _has_no_pairs(problem, operands):
+        forward = functools.partial(BACKENDS[plan.backend].forward, tiles=plan.tiles)
+        return map_under_vmap(forward, problem, operands)
+    query = operands.query
+    out = full((*query.shape[:2], operands.value.shape[2]), 0, query.dtype, like=query)
+    row_max = full(query.shape[:2], -jnp.inf, jnp.float32, like=query)
+    if operands.sinks is not None:
+        live = jnp.arange(len(query), dtype=jnp.int32) < problem.query_offsets[-1]
+        row_max = jnp.where(live[:, None], operands.sinks[None], row_max)
+    return Result(out, row_max, jnp.exp(row_max - scores.shift_for(row_max)))
+
+
+def _has_no_pairs(problem: Problem, operands: Operands) -> bool:
+    """Whether an array is empty, in which case no back end could take a slice of it."""
+    return problem.query_offsets.size < 2 or any(
+        x.size == 0 for x in jax.tree.leaves((problem, operands))
+    )
+
+
+def _log_sum_exp(result: Result) -> jax.Array:
+    return result.row_max + jnp.log(result.row_sum)
+
+
+def _sink_gradient(
+    sinks: jax.Array, result: Result, d_out: jax.Array, d_lse: jax.Array
+) -> jax.Array:
+    share = jnp.exp(sinks[None] - result.row_max) / result.row_sum
+    delta = (d_out.astype(jnp.float32) * result.out.astype(jnp.float32)).sum(-1)
+    return jnp.where(result.row_sum == 0, 0, share * (d_lse - delta)).sum(0)

@@ -1,0 +1,1 @@
+"""Rows between attention ranks and FFN ranks, inside `shard_map`."""

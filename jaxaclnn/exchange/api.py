@@ -1,0 +1,210 @@
+"""The two directions of the exchange: tokens out to their experts, and results back."""
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxaclnn import arguments, dispatch
+from jaxaclnn.arguments import INT32_MAX, ArrayInput
+from jaxaclnn.errors import invalid, missing, require
+from jaxaclnn.exchange import reference, transport
+from jaxaclnn.exchange.schedule import Schedule, default_capacity
+from jaxaclnn.exchange.transport import Route
+from jaxaclnn.numerics import ceil_div
+
+BACKENDS: dict[str, Any] = {"xla": transport, "reference": reference}
+
+
+class ExpertBatch(NamedTuple):
+    """The rows that reached one FFN rank, sorted by expert, then attention rank, then token."""
+
+    rows: Any  # [Y, ...] for each array that was sent; zeros past the last group
+    group_sizes: jax.Array  # int32 [experts on each FFN rank]
+    ranks: jax.Array  # int32 [Y]: where each row came from, or -1
+    slots: jax.Array  # int32 [Y]: token * K + choice there, or -1
+    dropped: jax.Array  # int32: this rank's own choices that named no expert, apart from -1
+
+
+class Window(NamedTuple):
+    """The rows that reached one attention rank, each in the slot that it was addressed to."""
+
+    data: Any  # [*window_shape, ...] for each array that was sent; zeros in empty slots
+    filled: jax.Array  # bool [*window_shape]
+    dropped: jax.Array  # int32: this rank's own rows that could not be delivered
+
+
+def attention_to_ffn(
+    x: Any,
+    expert_ids: ArrayInput,
+    *,
+    axis_name: Hashable,
+    num_experts: int,
+    num_attention_ranks: int | None = None,
+    capacity: int | None = None,
+    implementation: str | None = None,
+) -> ExpertBatch:
+    """Sends each token to the ranks that hold its experts. Every rank calls it, in `shard_map`.
+
+    The first A ranks run attention and the other F run experts, ceil(num_experts / F) each, in
+    order. No row is lost, however skewed the routing: the result has room for Y = A * T * K.
+    Rows arrive bit for bit, and float ones are differentiable in reverse mode.
+
+    Args:
+        x: tokens [T, ...] of any type, or a pytree of such arrays, such as int8 rows with their
+            scales. What an FFN rank passes here and as `expert_ids` is ignored.
+        expert_ids: integers [T, K]. -1 sends nothing; other ids outside [0, num_experts) are
+            dropped and counted.
+        axis_name: the mesh axis of the ranks; static, like all that follows.
+        num_experts: on all FFN ranks together.
+        num_attention_ranks: A. By default every rank has both jobs, so A = F = the axis's size.
+        capacity: the rows that one `ppermute` carries. It changes the speed, never the result.
+        implementation: None or "xla" for rounds of `ppermute`; "reference" gathers everything.
+
+    Returns:
+        This rank's `ExpertBatch`, ready for `grouped_matmul`; it is empty on an attention rank.
+    """
+    ids = arguments.indices("expert_ids", expert_ids)
+    arguments.shape("expert_ids", ids, tokens=None, k=None)
+    require(ids.shape[1], "expert_ids", f"shape {ids.shape}", "at least one choice a token")
+    x = _rows(x, len(ids), "expert_ids")
+    num_experts = arguments.static_int("num_experts", num_experts, 1)
+    schedule = outward_schedule(axis_name, num_attention_ranks, capacity, ids.size)
+    route = checked_route(schedule, ids.size, len(schedule.senders) * ids.size, ids.shape[1])
+    backend = dispatch.choose("attention_to_ffn", implementation, BACKENDS)
+    return _attention_to_ffn(backend, route, num_experts, x, ids)
+
+
+def ffn_to_attention(
+    x: Any,
+    ranks: ArrayInput,
+    slots: ArrayInput,
+    *,
+    axis_name: Hashable,
+    window_shape: Sequence[int] | int,
+    num_attention_ranks: int | None = None,
+    capacity: int | None = None,
+    implementation: str | None = None,
+) -> Window:
+    """Writes `x[i]` to slot `slots[i]` of rank `ranks[i]`. Every rank calls it, in `shard_map`.
+
+    Nothing is summed or converted, and no row is lost, however many go to one rank. Of several
+    rows for one slot, that of the highest (sending rank, i) wins. Float rows are differentiable
+    in reverse mode.
+
+    Args:
+        x: rows [Y, ...] of any type, or a pytree of such arrays.
+        ranks: integers [Y], as in `ExpertBatch`. -1 marks padding. Other rows are dropped and
+            counted if they name no attention rank or no slot, or are on a rank without experts.
+        slots: integers [Y], flat indices into `window_shape`.
+        axis_name: as in `attention_to_ffn`, like the last three arguments.
+        window_shape: the slots of an attention rank, usually (T, K); static.
+
+    Returns:
+        This rank's `Window`, ready for `combine_slots`; it is empty on an FFN rank.
+
+    CANN's operator writes into the receiver's memory; here the receiver gets a result.
+    """
+    ranks, slots = arguments.indices("ranks", ranks), arguments.indices("slots", slots)
+    arguments.shape("ranks", ranks, rows=None)
+    arguments.shape("slots", slots, rows=len(ranks))
+    x = _rows(x, len(ranks), "ranks")
+    sizes = window_shape if isinstance(window_shape, Sequence) else (window_shape,)
+    shape = tuple(arguments.static_int("window_shape", size, 0) for size in sizes)
+    schedule = outward_schedule(axis_name, num_attention_ranks, capacity, math.prod(shape))
+    route = checked_route(schedule.reversed(), len(ranks), math.prod(shape))
+    backend = dispatch.choose("ffn_to_attention", implementation, BACKENDS)
+    return _ffn_to_attention(backend, route, shape, x, ranks, slots)
+
+
+def world_size(name: str, axis_name: Any) -> int:
+    """The number of ranks along a `shard_map` axis."""
+    expected = "the name of a mesh axis of the surrounding jax.shard_map"
+    if axis_name is None:
+        raise missing(name, expected)
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    names = axis_name if isinstance(axis_name, tuple) else (axis_name,)
+    if not names or any(one not in manual for one in names):
+        raise invalid(name, repr(axis_name), f"{expected}, which has {list(manual) or 'none'}")
+    return lax.axis_size(axis_name)
+
+
+def outward_schedule(axis_name: Any, attention_ranks: Any, capacity: Any, slots: int) -> Schedule:
+    """The schedule from attention ranks, with `slots` each, to FFN ranks."""
+    world = world_size("axis_name", axis_name)
+    if attention_ranks is None:
+        attention = ffn = range(world)
+    else:
+        split = arguments.static_int("num_attention_ranks", attention_ranks, 1)
+        expected = f"fewer than the axis's {world} ranks, or None for every rank to do both jobs"
+        require(split < world, "num_attention_ranks", split, expected)
+        attention, ffn = range(split), range(split, world)
+    if capacity is None:
+        capacity = default_capacity(slots, len(ffn))
+    return Schedule(axis_name, attention, ffn, arguments.static_int("capacity", capacity, 1))
+
+
+def checked_route(schedule: Schedule, rows: int, slots: int, copies: int = 1) -> Route:
+    most = max(len(schedule.senders) * rows, len(schedule.receivers) * slots)
+    require(most < INT32_MAX, "x", f"{most} rows or slots on all ranks", "fewer than 2^31")
+    return Route(schedule, rows, slots, copies)
+
+
+def _rows(x: Any, rows: int, source: str) -> Any:
+    def check(leaf: Any) -> jax.Array:
+        leaf = jnp.asarray(arguments.raw_array("x", leaf))
+        expected = f"[{rows}, ...], a row for each one of {source}"
+        require(leaf.shape[:1] == (rows,), "x", f"shape {leaf.shape}", expected)
+        return leaf
+
+    def is_array(node: Any) -> bool:
+        """A nested list of numbers is one array, not a pytree of scalars."""
+        scalars = all(jnp.ndim(leaf) == 0 for leaf in jax.tree.leaves(node))
+        return isinstance(node, list | tuple) and scalars
+
+    if x is None:
+        raise missing("x", "an array")
+    return jax.tree.map(check, x, is_leaf=is_array)
+
+
+@jax.jit(static_argnums=(0, 1, 2))
+def _attention_to_ffn(
+    backend: str, route: Route, num_experts: int, x: Any, ids: jax.Array
+) -> ExpertBatch:
+    schedule = route.schedule
+    me, ffn = lax.axis_index(schedule.axis_name), schedule.receivers
+    local = ceil_div(num_experts, len(ffn))
+    nowhere = local * len(ffn)
+    ids = jnp.where(me < len(schedule.senders), ids.ravel(), -1)
+    valid = (ids >= 0) & (ids < num_experts)
+    experts = jnp.where(valid, ids, nowhere)
+    mine = jnp.zeros(nowhere + 1, jnp.int32).at[experts].add(1)
+
+    # With everyone's counts, a sender knows each row's final place, so nobody sorts rows again.
+    sender = jnp.arange(len(schedule.senders), dtype=jnp.int32)[:, None]
+    counts = lax.psum(jnp.where(sender == me, mine[None, :-1], 0), schedule.axis_name)
+    totals = counts.sum(0, dtype=jnp.int32).reshape(len(ffn), local)
+    before_me = jnp.where(sender < me, counts, 0).sum(0, dtype=jnp.int32)
+    base = (jnp.cumsum(totals, 1, dtype=jnp.int32) - totals).ravel() + before_me
+    sorted_place = jnp.argsort(jnp.argsort(experts, stable=True)).astype(jnp.int32)
+    among_mine = sorted_place - (jnp.cumsum(mine, dtype=jnp.int32) - mine)[experts]
+    slots = base.at[experts].get(mode="clip") + among_mine
+
+    ranks = jnp.where(valid, ffn.start + experts // local, -1)
+    rows, senders = BACKENDS[backend].scatter(route, x, ranks, slots)
+    sizes = jnp.where(me >= ffn.start, totals[jnp.maximum(me - ffn.start, 0)], 0)
+    dropped = jnp.sum(~valid & (ids != -1), dtype=jnp.int32)
+    return ExpertBatch(rows, sizes, senders.rank, senders.row, dropped)
+
+
+@jax.jit(static_argnums=(0, 1, 2))
+def _ffn_to_attention(
+    backend: str, route: Route, shape: tuple[int, ...], x: Any, ranks: jax.Array, slots: jax.Array
+) -> Window:
+    flat, senders = BACKENDS[backend].scatter(route, x, ranks, slots)
+    lost = ~transport.deliverable(route, ranks, slots) & (ranks != -1)
+    data = jax.tree.map(lambda rows: rows.reshape(*shape, *rows.shape[1:]), flat)
+    return Window(data, (senders.rank >= 0).reshape(shape), jnp.sum(lost, dtype=jnp.int32))

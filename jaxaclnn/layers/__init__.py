@@ -1,0 +1,1 @@
+"""Calls that join operators."""

@@ -1,0 +1,1 @@
+"""Grouped matmuls and the routing around them."""

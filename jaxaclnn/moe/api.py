@@ -1,0 +1,193 @@
+"""The grouped matmuls: check the arguments, describe the call and hand it on."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxaclnn import arguments
+from jaxaclnn.arguments import INT32_MAX, ArrayInput
+from jaxaclnn.errors import require
+from jaxaclnn.moe import vjp
+from jaxaclnn.moe.problem import Combine, Problem, routed
+from jaxaclnn.moe.tiles import GroupedMatmulTiles
+from jaxaclnn.moe.weights import Int4Weights, QuantizedWeights, checked
+from jaxaclnn.numerics import offsets_of
+from jaxaclnn.transforms import STATIC
+
+
+def grouped_matmul(
+    x: ArrayInput,
+    weights: QuantizedWeights | ArrayInput,
+    group_sizes: ArrayInput,
+    *,
+    x_scale: ArrayInput | None = None,
+    implementation: str | GroupedMatmulTiles | None = None,
+) -> jax.Array:
+    """Multiplies each expert's rows by its matrix: `out[i] = x[i] @ w[expert of i] * x_scale[i]`.
+
+    The work follows the rows that have an expert; rows past the last group give zeros, in
+    gradients too. Every array may be traced. With float weights, `x`, `weights` and `x_scale` are
+    differentiable in reverse mode; with quantized ones, differentiating raises.
+
+    Args:
+        x: [m, k], sorted by expert: int8 for quantized weights, else float16, bfloat16 or float32.
+        weights: `Int4Weights`, `Int8Weights` or floats, all [e, k, n]. Integer products are summed
+            in int32. Floats of two different types are multiplied in float32.
+        group_sizes: [e] row counts. A negative one is 0, and rows past m do not exist.
+        x_scale: [m] floats, such as those from `quantize_int8`.
+        implementation: None for the fastest back end, a back end's name, or `GroupedMatmulTiles`.
+
+    Returns:
+        float32 [m, n].
+
+    >>> w = jnp.array([[[2.0]], [[3.0]]])
+    >>> jaxaclnn.grouped_matmul(jnp.ones((4, 1)), w, [1, 2]).ravel().tolist()
+    [2.0, 3.0, 3.0, 0.0]
+    """
+    operands = _operands(x, weights, group_sizes, x_scale)
+    return _grouped_matmul(vjp.plan_for("grouped_matmul", implementation), *operands)
+
+
+def grouped_matmul_finalize_routing(
+    x: ArrayInput,
+    weights: QuantizedWeights | ArrayInput,
+    group_sizes: ArrayInput,
+    row_index: ArrayInput,
+    *,
+    num_rows: int,
+    x_scale: ArrayInput | None = None,
+    routing_weights: ArrayInput | None = None,
+    shared: ArrayInput | None = None,
+    shared_weight: ArrayInput = 1.0,
+    shared_offset: int = 0,
+    implementation: str | GroupedMatmulTiles | None = None,
+) -> jax.Array:
+    """`grouped_matmul`, with the rows weighted and summed back into token order.
+
+        out[row_index[i]]      += x[i] @ w[expert of i] * x_scale[i] * routing_weights[i]
+        out[shared_offset + s] += shared_weight * shared[s]
+
+    A token's terms are added in ascending order of i, and the shared term last, so every run
+    gives the same bits. Rows past the last group, and rows whose index is outside
+    [0, num_rows), add nothing even if they hold NaN. With float weights every float argument is
+    differentiable; with quantized ones only the shared term is, and the others raise.
+
+    Args:
+        x: as in `grouped_matmul`, like `weights`, `group_sizes`, `x_scale` and `implementation`.
+        row_index: [m] integers, the output row of each row of `x`.
+        num_rows: the number of output rows; static.
+        routing_weights: [m] floats, used as they are.
+        shared: [S, n] floats, a shared expert's output.
+        shared_weight: a scalar.
+        shared_offset: the output row of `shared[0]`; static.
+
+    Returns:
+        float32 [num_rows, n].
+
+    Unlike CANN's operator, this needs no compensation bias, and the scales are plain floats.
+
+    >>> w = jaxaclnn.quantize_int4(jnp.array([[[2.0]], [[3.0]]]))
+    >>> x = jnp.ones((3, 1), jnp.int8)
+    >>> out = jaxaclnn.grouped_matmul_finalize_routing(x, w, [1, 2], [0, 0, 1], num_rows=2)
+    >>> out.ravel().tolist()
+    [5.0, 3.0]
+    """
+    x, weights, group_sizes, x_scale = _operands(x, weights, group_sizes, x_scale)
+    num_rows = arguments.static_int("num_rows", num_rows, 0, INT32_MAX - 1)
+    index = arguments.indices("row_index", row_index)
+    arguments.shape("row_index", index, m=len(x))
+    combine = Combine(index, row_factors("routing_weights", routing_weights, len(x)), num_rows)
+    term = shared_term("shared", shared, shared_weight, shared_offset, (num_rows, weights.shape[2]))
+    plan = vjp.plan_for("grouped_matmul_finalize_routing", implementation)
+    return finalize_routing(plan, x, weights, group_sizes, x_scale, combine, term)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class SharedTerm:
+    """A shared expert's rows, their weight, and the output row of the first."""
+
+    rows: jax.Array
+    weight: jax.Array
+    offset: int = dataclasses.field(metadata=STATIC)
+
+
+def shared_term(
+    name: str, rows: Any, weight: Any, offset: Any, out_shape: tuple[int, int]
+) -> SharedTerm | None:
+    """Checks the arguments `name`, `name`_weight and `name`_offset."""
+    offset = arguments.static_int(f"{name}_offset", offset, 0)
+    weight = arguments.factors(f"{name}_weight", weight)
+    arguments.shape(f"{name}_weight", weight)
+    if rows is None:
+        return None
+    rows = arguments.array(name, rows)
+    arguments.shape(name, rows, rows=None, n=out_shape[1])
+    got = f"{len(rows)} rows at {name}_offset {offset}"
+    require(offset + len(rows) <= out_shape[0], name, got, f"them to fit {out_shape[0]} rows")
+    return SharedTerm(rows, weight, offset)
+
+
+def row_factors(name: str, value: Any, rows: int) -> jax.Array | None:
+    """An optional float32 for each row."""
+    if value is None:
+        return None
+    factors = arguments.factors(name, value)
+    arguments.shape(name, factors, m=rows)
+    return factors
+
+
+def require_exact_sums(name: str, weights: QuantizedWeights) -> None:
+    """Refuses scale groups so long that an int32 sum could wrap."""
+    longest = INT32_MAX // (136 * 8 if isinstance(weights, Int4Weights) else 128 * 128)
+    size = weights.shape[1] // weights.scale.shape[1]
+    expected = f"at most {longest}, so that int32 sums are exact; use more groups"
+    require(size <= longest, name, f"scale groups of {size} rows", expected)
+
+
+@jax.jit(static_argnums=0)
+def finalize_routing(
+    plan: vjp.Plan,
+    x: jax.Array,
+    weights: QuantizedWeights | jax.Array,
+    group_sizes: jax.Array,
+    x_scale: jax.Array | None,
+    combine: Combine,
+    shared: SharedTerm | None,
+    bias: jax.Array | None = None,
+) -> jax.Array:
+    """Runs checked arguments."""
+    offsets = offsets_of(group_sizes, len(x))
+    index = jnp.where(routed(offsets, len(x)), combine.row_index, -1)
+    combine = dataclasses.replace(combine, row_index=index)
+    out = vjp.matmul(plan, Problem(x, weights, offsets, x_scale, combine, bias))
+    if shared is None:
+        return out
+    term = shared.weight * shared.rows.astype(jnp.float32)
+    return out + jnp.pad(term, ((shared.offset, len(out) - shared.offset - len(term)), (0, 0)))
+
+
+@jax.jit(static_argnums=0)
+def _grouped_matmul(
+    plan: vjp.Plan, x: jax.Array, weights: Any, group_sizes: jax.Array, x_scale: jax.Array | None
+) -> jax.Array:
+    return vjp.matmul(plan, Problem(x, weights, offsets_of(group_sizes, len(x)), x_scale))
+
+
+def _operands(x: Any, weights: Any, group_sizes: Any, x_scale: Any) -> tuple[Any, Any, Any, Any]:
+    weights = checked("weights", weights)
+    if isinstance(weights, QuantizedWeights):
+        dtype = arguments.raw_array("x", x).dtype
+        hint = "int8, because the weights are quantized; quantize_int8 gives it and its x_scale"
+        require(dtype == jnp.int8, "x", f"dtype {dtype}", hint)
+        require_exact_sums("weights", weights)
+        x = arguments.array("x", x, (jnp.int8,))
+    else:
+        x = arguments.array("x", x)
+    experts, k, _ = weights.shape
+    arguments.shape("x", x, m=None, k=k)
+    sizes = arguments.indices("group_sizes", group_sizes)
+    arguments.shape("group_sizes", sizes, experts=experts)
+    return x, weights, sizes, row_factors("x_scale", x_scale, len(x))

@@ -1,0 +1,47 @@
+"""Moves rows between token order and expert order, with sums that repeat bit for bit."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxaclnn.moe.problem import Combine
+from jaxaclnn.tiling import Tile, for_each_span
+from jaxaclnn.transforms import full
+
+
+def take_rows(x: jax.Array, row_index: jax.Array) -> jax.Array:
+    """`x[row_index]`, with zeros where the index is outside `x`."""
+    if len(x) == 0:
+        return full((len(row_index), *x.shape[1:]), 0, x.dtype, like=(x, row_index))
+    return x.at[row_index].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+
+def sum_rows(rows: jax.Array, combine: Combine, tile_size: int) -> jax.Array:
+    """Applies `combine` to `rows` [m, n], in float32.
+
+    A GPU's scatter-add sums in any order. Here each output row gathers its terms instead: step r
+    adds every row's r-th term, for as many steps as the busiest row of the tile needs.
+    """
+    total, width = combine.num_rows, rows.shape[1]
+    out = full((total, width), 0, jnp.float32, like=(rows, combine))
+    if rows.size == 0:
+        return out
+    target = jnp.where(combine.kept(), combine.row_index, total)
+    order = jnp.argsort(target, stable=True).astype(jnp.int32)
+    counts = jnp.zeros(total, jnp.int32).at[target].add(1, mode="drop")
+    first = jnp.cumsum(counts, dtype=jnp.int32) - counts
+
+    def sum_tile(tile: Tile, out: jax.Array) -> jax.Array:
+        terms = tile.read_owned(counts)
+
+        def add_term(number: jax.Array, partial: jax.Array) -> jax.Array:
+            source = order.at[tile.read(first) + number].get(mode="clip")
+            term = rows[source].astype(jnp.float32)
+            if combine.weights is not None:
+                term *= combine.weights[source][:, None]
+            return partial + jnp.where((number < terms)[:, None], term, 0)
+
+        zeros = full((tile.size, width), 0, jnp.float32, like=out)
+        return tile.write(out, lax.fori_loop(jnp.int32(0), terms.max(), add_term, zeros))
+
+    return for_each_span(0, total, tile_size, total, sum_tile, out)

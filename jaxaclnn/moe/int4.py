@@ -1,0 +1,30 @@
+"""Eight signed 4-bit integers to an int32 word, along the last axis, lowest bits first."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+
+def pack(integers: jax.Array) -> jax.Array:
+    """[..., n] integers in -8..7 as int32 [..., ceil(n / 8)], padded with zeros."""
+    *leading, n = integers.shape
+    nibbles = jnp.pad(integers.astype(jnp.uint8) & 15, [(0, 0)] * len(leading) + [(0, -n % 8)])
+    octets = nibbles[..., 0::2] | (nibbles[..., 1::2] << 4)
+    return lax.bitcast_convert_type(octets.reshape(*leading, (n + 7) // 8, 4), jnp.int32)
+
+
+def unpack(words: jax.Array) -> jax.Array:
+    """int32 [..., c] as int8 [..., 8c]."""
+    return interleave(*planes(words))
+
+
+def planes(words: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The even and the odd columns of int32 [..., c], each int8 [..., 4c]."""
+    octets = lax.bitcast_convert_type(words, jnp.int8)
+    octets = octets.reshape(*words.shape[:-1], 4 * words.shape[-1])
+    return (octets << 4) >> 4, octets >> 4
+
+
+def interleave(even: jax.Array, odd: jax.Array) -> jax.Array:
+    """Puts the columns of two planes back in order."""
+    return jnp.stack([even, odd], -1).reshape(*even.shape[:-1], 2 * even.shape[-1])

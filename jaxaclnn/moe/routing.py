@@ -1,0 +1,109 @@
+"""From a router's top-k choices to rows sorted by expert."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxaclnn import arguments
+from jaxaclnn.arguments import ArrayInput
+from jaxaclnn.errors import require
+from jaxaclnn.moe.combine import sum_rows, take_rows
+from jaxaclnn.moe.problem import Combine
+from jaxaclnn.moe.tiles import default_tiles
+from jaxaclnn.transforms import map_under_vmap, vary
+
+
+class Routing(NamedTuple):
+    """One row for each choice, sorted by expert and then by token; dropped choices come last."""
+
+    group_sizes: jax.Array  # int32 [e]: the rows of each expert
+    row_index: jax.Array  # int32 [tokens * k]: each row's token, or -1
+    routing_weights: jax.Array | None  # float32 [tokens * k]: each row's weight, or 0
+
+
+def route(
+    expert_ids: ArrayInput, routing_weights: ArrayInput | None = None, *, num_experts: int
+) -> Routing:
+    """Sorts each token's choices of expert into the rows of a grouped matmul.
+
+    Args:
+        expert_ids: integers [tokens, k]. A choice outside [0, num_experts) is dropped, so -1 marks
+            a padding token.
+        routing_weights: floats [tokens, k], which stay differentiable.
+        num_experts: static.
+
+    >>> routing = jaxaclnn.route([[2, 0], [0, -1]], num_experts=3)
+    >>> routing.group_sizes.tolist(), routing.row_index.tolist()
+    ([2, 0, 1], [0, 1, 0, -1])
+    """
+    ids, weights = checked_choices(expert_ids, routing_weights)
+    return _route(ids, weights, arguments.static_int("num_experts", num_experts, 1))
+
+
+def checked_choices(
+    expert_ids: Any, routing_weights: Any, tokens: int | None = None
+) -> tuple[jax.Array, jax.Array | None]:
+    """A router's choices and their weights, both [tokens, k]."""
+    ids = jnp.asarray(arguments.indices("expert_ids", expert_ids))
+    arguments.shape("expert_ids", ids, tokens=tokens, k=None)
+    if routing_weights is None:
+        return ids, None
+    weights = arguments.factors("routing_weights", routing_weights)
+    arguments.shape("routing_weights", weights, tokens=len(ids), k=ids.shape[1])
+    return ids, weights
+
+
+def gather_rows(x: ArrayInput, row_index: ArrayInput) -> jax.Array:
+    """Copies tokens [tokens, ...] of any type into rows [m, ...]: `x[row_index]`.
+
+    An index outside [0, tokens) gives zeros. Unlike that of plain indexing, the gradient is
+    summed in a fixed order on every platform.
+
+    >>> jaxaclnn.gather_rows(jnp.array([5.0, 7.0]), [1, 0, 1, -1]).tolist()
+    [7.0, 5.0, 7.0, 0.0]
+    """
+    x = jnp.asarray(arguments.raw_array("x", x))
+    require(x.ndim > 0, "x", "a scalar", "[tokens, ...]")
+    index = arguments.indices("row_index", row_index)
+    arguments.shape("row_index", index, m=None)
+    return _gather_rows(x, index)
+
+
+@jax.jit(static_argnums=2)
+def _route(ids: jax.Array, weights: jax.Array | None, num_experts: int) -> Routing:
+    experts = jnp.where((ids >= 0) & (ids < num_experts), ids, num_experts).ravel()
+    order = jnp.argsort(experts, stable=True).astype(jnp.int32)
+    kept = experts[order] < num_experts
+    sizes = jnp.zeros(num_experts, jnp.int32).at[experts].add(1, mode="drop")
+    if weights is not None:
+        weights = jnp.where(kept, weights.ravel().at[order].get(unique_indices=True), 0)
+    return Routing(sizes, jnp.where(kept, order // ids.shape[1], -1), weights)
+
+
+@jax.jit
+def _gather_rows(x: jax.Array, row_index: jax.Array) -> jax.Array:
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        return _gather_floats(len(x), *vary((x, row_index)))
+    return take_rows(x, row_index)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _gather_floats(tokens: int, x: jax.Array, row_index: jax.Array) -> jax.Array:
+    return take_rows(x, row_index)
+
+
+def _gather_forward(tokens: int, x: jax.Array, row_index: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return take_rows(x, row_index), row_index
+
+
+def _gather_backward(tokens: int, row_index: jax.Array, d_rows: jax.Array) -> tuple[Any, None]:
+    flat = d_rows.reshape(len(d_rows), math.prod(d_rows.shape[1:]))
+    add_up = functools.partial(sum_rows, tile_size=default_tiles().combine_rows)
+    summed = map_under_vmap(add_up, flat, Combine(row_index, None, tokens))
+    return summed.reshape(tokens, *d_rows.shape[1:]).astype(d_rows.dtype), None
+
+
+_gather_floats.defvjp(_gather_forward, _gather_backward)

@@ -1,0 +1,201 @@
+"""Quantized expert weights, and the quantizers for weights and activations."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxaclnn import arguments
+from jaxaclnn.arguments import ArrayInput
+from jaxaclnn.errors import require
+from jaxaclnn.moe import int4
+from jaxaclnn.transforms import forbid_gradient
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Int4Weights:
+    """The weights of e experts, each k x n, at 4 bits. Build with `quantize_int4` or `from_packed`.
+
+    The real weight is `w[e, t, j] * scale[e, g, j] + offset[e, g, j]`, where g = t // (k / G).
+
+    Attributes:
+        packed: int32 [e, k, ceil(n / 8)]. Column 8c + p is bits 4p to 4p + 3 of word c, signed.
+        scale: float32 [e, G, n].
+        offset: float32 [e, G, n], or None for zeros.
+    """
+
+    packed: jax.Array
+    scale: jax.Array
+    offset: jax.Array | None = None
+
+    @classmethod
+    def from_packed(
+        cls, w: ArrayInput, scale: ArrayInput, offset: ArrayInput | None = None
+    ) -> "Int4Weights":
+        """Wraps weights in CANN's layout: int32 [e, k, n / 8] with float scales [e, G, n]."""
+        words = arguments.array("w", w, (jnp.int32, jnp.uint32)).view(jnp.int32)
+        arguments.shape("w", words, experts=None, k=None, n_over_8=None)
+        experts, k, width = words.shape
+        return cls(words, *_scale_and_offset(scale, offset, (experts, k, 8 * width)))
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """(e, k, n)."""
+        return self.packed.shape[0], self.packed.shape[1], self.scale.shape[2]
+
+    def unpack(self) -> jax.Array:
+        """The integers, as int8 [e, k, n]."""
+        return int4.unpack(self.packed)[..., : self.shape[2]]
+
+    def dequantize(self) -> jax.Array:
+        """The real weights, as float32 [e, k, n]."""
+        return _dequantize(self.unpack(), self.scale, self.offset)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Int8Weights:
+    """Like `Int4Weights`, at 8 bits. Build with `from_values`.
+
+    Attributes:
+        values: int8 [e, k, n].
+        scale: float32 [e, G, n].
+        offset: float32 [e, G, n], or None for zeros.
+    """
+
+    values: jax.Array
+    scale: jax.Array
+    offset: jax.Array | None = None
+
+    @classmethod
+    def from_values(
+        cls, w: ArrayInput, scale: ArrayInput, offset: ArrayInput | None = None
+    ) -> "Int8Weights":
+        """Wraps int8 weights [e, k, n] with float scales [e, G, n]."""
+        values = arguments.array("w", w, (jnp.int8,))
+        arguments.shape("w", values, experts=None, k=None, n=None)
+        return cls(values, *_scale_and_offset(scale, offset, values.shape))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """(e, k, n)."""
+        return self.values.shape
+
+    def unpack(self) -> jax.Array:
+        """The integers, as int8 [e, k, n]."""
+        return self.values
+
+    def dequantize(self) -> jax.Array:
+        """The real weights, as float32 [e, k, n]."""
+        return _dequantize(self.values, self.scale, self.offset)
+
+
+QuantizedWeights = Int4Weights | Int8Weights
+
+
+def quantize_int4(w: ArrayInput, *, group_size: int | None = None) -> Int4Weights:
+    """Rounds float weights [e, k, n] to the nearest of 16 evenly spaced values that include 0.
+
+    Each column gets one scale for every `group_size` rows (static, a divisor of k), or one in all
+    by default. The scale's sign puts the largest magnitude on the side that reaches -8. Nothing
+    is clipped, so no weight moves by more than half a step. A group holding NaN or an infinity
+    gets a NaN scale. There is no gradient.
+
+    >>> weights = jaxaclnn.quantize_int4(jnp.array([[[4.0], [-1.5], [0.6]]]))
+    >>> weights.dequantize().ravel().tolist()
+    [4.0, -1.5, 0.5]
+    """
+    w = arguments.array("w", w)
+    arguments.shape("w", w, experts=None, k=None, n=None)
+    k = w.shape[1]
+    require(k > 0, "w", f"shape {w.shape}", "k of at least 1")
+    size = k if group_size is None else arguments.static_int("group_size", group_size, 1)
+    require(k % size == 0, "group_size", size, f"a divisor of k = {k}")
+    return _quantize_int4(forbid_gradient("quantize_int4", w), size)
+
+
+def quantize_int8(x: ArrayInput) -> tuple[jax.Array, jax.Array]:
+    """Quantizes activations [..., k] token by token: `x ~ values * scale[..., None]`.
+
+    Returns int8 values in -127..127 and float32 scales, `max|x| / 127`. A row of zeros gets scale
+    0, and one holding NaN or an infinity gets scale NaN. There is no gradient.
+
+    >>> values, scale = jaxaclnn.quantize_int8(jnp.array([[254.0, -10.0]]))
+    >>> values.tolist(), scale.tolist()
+    ([[127, -5]], [2.0])
+    """
+    x = arguments.array("x", x)
+    require(x.ndim > 0, "x", "a scalar", "[..., k]")
+    return _quantize_int8(forbid_gradient("quantize_int8", x))
+
+
+def checked(name: str, weights: Any) -> QuantizedWeights | jax.Array:
+    """Weights of any kind, whose parts agree even if a dataclass was filled in by hand."""
+    if isinstance(weights, Int8Weights):
+        return Int8Weights.from_values(weights.values, weights.scale, weights.offset)
+    if isinstance(weights, Int4Weights):
+        words = arguments.array(f"{name}.packed", weights.packed, (jnp.int32,))
+        scale = arguments.factors(f"{name}.scale", weights.scale)
+        arguments.shape(f"{name}.scale", scale, experts=None, groups=None, n=None)
+        experts, _, n = scale.shape
+        arguments.shape(f"{name}.packed", words, experts=experts, k=None, n_over_8=(n + 7) // 8)
+        logical = (experts, words.shape[1], n)
+        return Int4Weights(words, *_scale_and_offset(scale, weights.offset, logical))
+    dtype = arguments.raw_array(name, weights).dtype
+    expected = "floats, or integers wrapped in Int4Weights or Int8Weights with their scales"
+    require(not jnp.issubdtype(dtype, jnp.integer), name, f"dtype {dtype}", expected)
+    floats = arguments.array(name, weights)
+    arguments.shape(name, floats, experts=None, k=None, n=None)
+    return floats
+
+
+def _scale_and_offset(
+    scale: Any, offset: Any, logical: tuple[int, ...]
+) -> tuple[jax.Array, jax.Array | None]:
+    experts, k, n = logical
+    scale = arguments.factors("scale", scale)
+    arguments.shape("scale", scale, experts=experts, groups=None, n=n)
+    groups = scale.shape[1]
+    require(groups and k % groups == 0, "scale", f"{groups} groups", f"a divisor of k = {k}")
+    if offset is not None:
+        offset = arguments.factors("offset", offset)
+        arguments.shape("offset", offset, experts=experts, groups=groups, n=n)
+    return scale, offset
+
+
+def _dequantize(integers: jax.Array, scale: jax.Array, offset: jax.Array | None) -> jax.Array:
+    size = integers.shape[1] // scale.shape[1]
+    real = integers.astype(jnp.float32) * jnp.repeat(scale, size, axis=1)
+    return real if offset is None else real + jnp.repeat(offset, size, axis=1)
+
+
+def _round(x: jax.Array, scale: jax.Array, low: int, high: int) -> jax.Array:
+    steps = x / scale
+    return jnp.where(jnp.isfinite(steps), jnp.clip(jnp.round(steps), low, high), 0).astype(jnp.int8)
+
+
+def _nan_unless_finite(scale: jax.Array, x: jax.Array, axis: int) -> jax.Array:
+    # XLA's max does not pass NaN on under every back end and flag.
+    return jnp.where(jnp.isfinite(x).all(axis, keepdims=True), scale, jnp.nan)
+
+
+@jax.jit(static_argnums=1)
+def _quantize_int4(w: jax.Array, group_size: int) -> Int4Weights:
+    def one_expert(w: jax.Array) -> Int4Weights:
+        k, n = w.shape
+        groups = w.astype(jnp.float32).reshape(k // group_size, group_size, n)
+        up, down = groups.max(1, keepdims=True), -groups.min(1, keepdims=True)
+        step = jnp.maximum(jnp.maximum(up, down) / 8, jnp.minimum(up, down) / 7)
+        scale = _nan_unless_finite(jnp.where(up > down, -step, step), groups, 1)
+        return Int4Weights(int4.pack(_round(groups, scale, -8, 7).reshape(k, n)), scale[:, 0])
+
+    return jax.lax.map(one_expert, w)  # so that the float32 scratch is one expert's
+
+
+@jax.jit
+def _quantize_int8(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    x = x.astype(jnp.float32)
+    scale = _nan_unless_finite(jnp.abs(x).max(-1, keepdims=True, initial=0) / 127, x, -1)
+    return _round(x, scale, -127, 127), scale[..., 0]

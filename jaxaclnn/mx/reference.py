@@ -1,0 +1,32 @@
+"""The MX matmul as its formula: one product for each block of 32 rows, exact for every scale."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxaclnn.mx.format import (
+    BIAS,
+    NAN_CODE,
+    MXArray,
+    bits_of,
+    decode,
+    in_blocks,
+    times_power_of_two,
+)
+from jaxaclnn.numerics import contract
+from jaxaclnn.transforms import full
+
+
+def product(lhs: MXArray, rhs: MXArray) -> jax.Array:
+    zeros = full((lhs.shape[1], rhs.shape[1]), 0, jnp.float32, like=lhs)
+    blocks = len(lhs.scales)
+    return lax.fori_loop(0, blocks, lambda j, total: total + block_product(lhs, rhs, j), zeros)
+
+
+def block_product(lhs: MXArray, rhs: MXArray, block: jax.Array) -> jax.Array:
+    """One block's term. The exponents are added first, as either scale alone may not fit."""
+    a, b = (decode(in_blocks(bits_of(x.elements))[block], x.elements.dtype) for x in (lhs, rhs))
+    row = lhs.scales[block].astype(jnp.int32)[:, None]
+    column = rhs.scales[block].astype(jnp.int32)[None, :]
+    term = times_power_of_two(contract("km,kn->mn", a, b), row + column - 2 * BIAS)
+    return jnp.where((row == NAN_CODE) | (column == NAN_CODE), jnp.nan, term)
