@@ -1,0 +1,124 @@
+"""Dense masks, bias, ALiBi, the soft cap, sinks and dropout, with their gradients."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxaclnn import AttentionTiles, varlen_attention
+from tests.attention import oracle
+from tests.attention.harness import SMALL_TILES, each_backend, expected, run
+from tests.attention.oracle import draw, offsets
+from tests.support import assert_close, assert_trees_close, scratch_bytes
+
+Q_LENGTHS, KV_LENGTHS = [11, 0, 3, 9], [13, 2, 0, 5]
+OFFSETS = offsets(Q_LENGTHS), offsets(KV_LENGTHS)
+
+
+@each_backend
+@pytest.mark.parametrize(
+    ("table", "slopes"),
+    [((4, 4, 11, 13), (4, 4)), ((1, 1, 12, 16), (4,)), ((4, 1, 1, 13), (4,))],
+    ids=["own", "shared", "per_key"],
+)
+def test_everything_at_once(backend, table, slopes, rng):
+    q, k, v, dy = draw(rng, Q_LENGTHS, KV_LENGTHS, rows=(25, 22))
+    d_lse = rng.standard_normal((25, 4)).astype("f4")
+    d_lse[23:] = np.nan
+    learned = {
+        "bias": rng.standard_normal(table).astype("f4"),
+        "alibi_slopes": rng.random(slopes).astype("f4"),
+        "sinks": rng.standard_normal(4).astype("f4"),
+    }
+    options = {"mask": rng.random(table) < 0.7, "logit_softcap": 1.5, "scale": 0.7}
+    options |= {"local_window_size": (9, 3), "align": "bottom_right"}
+
+    def attend(q, k, v, learned):
+        return varlen_attention(
+            q, k, v, *OFFSETS, return_lse=True, implementation=backend, **options, **learned
+        )
+
+    result, pull_back = jax.vjp(attend, q, k, v, learned)
+    *d_qkv, d_learned = pull_back((dy, d_lse))
+
+    want = oracle.native(q, k, v, dy, *OFFSETS, d_lse=d_lse, **options, **learned)
+    d_bias, d_slopes = np.zeros((4, 4, 12, 16)), np.zeros((4, 4))
+    for (b, n), d_scores in want.d_scores.items():
+        i, j = np.indices(d_scores.shape)
+        d_bias[b, n, i, j] = d_scores
+        d_slopes[b, n] = -(d_scores * np.abs(i + KV_LENGTHS[b] - Q_LENGTHS[b] - j)).sum()
+    d_bias = d_bias.sum(tuple(axis for axis in range(4) if table[axis] == 1), keepdims=True)
+    assert_trees_close((result, d_qkv), expected(want))
+    assert_close(d_learned["bias"], d_bias[:, :, : table[2], : table[3]])
+    assert_close(d_learned["alibi_slopes"], d_slopes if len(slopes) == 2 else d_slopes.sum(0))
+    assert_close(d_learned["sinks"], want.d_sinks)
+
+
+@each_backend
+def test_additive_masks_of_minus_infinity_or_a_huge_number(backend, rng):
+    call = (*draw(rng, [10]), [0, 10])
+    bias = np.where(rng.random((1, 1, 10, 10)) < 0.5, -np.inf, 0).astype("f4")
+    bias[..., 2, :], bias[..., 3, :], bias[..., 4, :9] = -np.inf, -(2.0**100), -np.inf
+    out, lse, *grads = run(backend, *call, bias=bias)
+    want = oracle.native(*call, bias=bias)
+    assert_trees_close((out, grads), (want.out, want.dq, want.dk, want.dv))
+    assert (lse[2] == -np.inf).all()
+
+
+@each_backend
+def test_a_key_that_the_dense_mask_hides_may_hold_nan(backend, rng):
+    q, k, v, dy = draw(rng, [10])
+    mask = (np.arange(10) != 4).astype(np.uint8).reshape(1, 1, 1, 10)
+    want = oracle.native(q, k, v, dy, [0, 10], mask=mask)
+    k[4] = v[4] = np.nan
+    assert_trees_close(run(backend, q, k, v, dy, [0, 10], mask=mask), expected(want))
+
+
+def test_a_bias_gradient_costs_nothing_unless_asked_for():
+    x, bias = jnp.zeros((64, 2, 8)), jax.ShapeDtypeStruct((1, 2, 1024, 1024), jnp.bfloat16)
+
+    def total(x, bias):
+        return varlen_attention(x, x, x, [0, 64], bias=bias, implementation=SMALL_TILES).sum()
+
+    def has_accumulator(argnums):
+        return "f32[1,2,1024,1024]" in str(jax.make_jaxpr(jax.grad(total, argnums))(x, bias))
+
+    assert has_accumulator((0, 1)) and not has_accumulator(0)
+    assert scratch_bytes(jax.grad(total), x, jnp.zeros(bias.shape)) < bias.size
+
+
+def kept_bits(backend, lengths, heads, seed=0, **options):
+    """Reads the dropout bits off the output: flat queries, and one-hot values."""
+    cu = offsets(lengths)
+    q = np.zeros((cu[-1], heads, 1), "f4")
+    v = np.concatenate([np.eye(n, max(lengths), dtype="f4") for n in lengths])
+    options |= {"dropout_rate": 0.3, "dropout_key": jax.random.key(seed), "implementation": backend}
+    out = np.asarray(varlen_attention(q, q[:, :1], v[:, None], cu, **options))
+    pairs = np.ndindex(len(lengths), heads)
+    return {(b, n): out[cu[b] : cu[b + 1], n, : lengths[b]] > 0 for b, n in pairs}
+
+
+class TestDropout:
+    @each_backend
+    def test_both_passes_use_the_bits_that_other_tiles_draw(self, backend, rng):
+        call = (*draw(rng, [12, 7], rows=(21, 21)), [0, 12, 19])
+        options = {"dropout_rate": 0.3, "is_causal": True}
+        kept = kept_bits(AttentionTiles(((16, 4),)), [12, 7], 4)
+        got = run(backend, *call, dropout_key=jax.random.key(0), **options)
+        assert_trees_close(got, expected(oracle.native(*call, kept=kept, **options)))
+
+    def test_bits_do_not_depend_on_where_a_sequence_lies_or_on_sharding(self):
+        whole = kept_bits(SMALL_TILES, [12, 7], 4)
+        shard = kept_bits(SMALL_TILES, [3, 9], 2, head_offset=2)
+        for n in range(2):
+            np.testing.assert_array_equal(shard[1, n][:7, :7], whole[1, n + 2])
+
+    def test_bits_are_independent_at_the_given_rate(self):
+        bits, other_key = (kept_bits(None, [256, 256], 2, seed) for seed in (0, 1))
+        first = bits[0, 0]
+        assert abs(first.mean() - 0.7) < 0.008  # four standard deviations, as below
+        shifted = [np.roll(first, step, axis) for axis in (0, 1) for step in (1, 2, 16)]
+        for other in (bits[0, 1], bits[1, 0], other_key[0, 0], *shifted):
+            assert abs(np.corrcoef(first.ravel(), other.ravel())[0, 1]) < 4 / 256
+        for lines in (first, first.T):
+            assert np.abs(np.corrcoef(lines) - np.eye(256)).max() < 5 / 16

@@ -1,0 +1,73 @@
+"""The grouped matmul in NumPy float64, and int4 packing written from its definition."""
+
+import numpy as np
+import pytest
+
+from jaxaclnn import GroupedMatmulTiles, Int4Weights, Int8Weights
+from tests.support import f64
+
+SMALL_TILES = GroupedMatmulTiles((8, 3), columns=16, overhead=1, combine_rows=4)
+
+# A new back end joins the whole suite by joining this list.
+each_backend = pytest.mark.parametrize(
+    "backend", [pytest.param(SMALL_TILES, id="xla"), "reference"]
+)
+
+
+def pack(integers):
+    nibbles = (np.asarray(integers).astype(np.int64) % 16).reshape(*np.shape(integers)[:-1], -1, 8)
+    return (nibbles * 16 ** np.arange(8)).sum(-1).astype(np.uint32).view(np.int32)
+
+
+def draw_weights(rng, kind, shape, groups=1, offset=False):
+    """Weights of a kind ("int4", "int8" or a float type), and their real values."""
+    if kind not in ("int4", "int8"):
+        weights = rng.standard_normal(shape).astype(kind)
+        return weights, f64(weights)
+    half = 8 if kind == "int4" else 128
+    integers = rng.integers(-half, half, shape)
+    scale, shift = rng.standard_normal((2, shape[0], groups, shape[2])).astype("f4")
+    real = integers * np.repeat(f64(scale), shape[1] // groups, 1)
+    if offset:
+        real += np.repeat(f64(shift), shape[1] // groups, 1)
+    if kind == "int4":
+        return Int4Weights.from_packed(pack(integers), scale, shift if offset else None), real
+    return Int8Weights.from_values(integers.astype("i1"), scale, shift if offset else None), real
+
+
+def draw_rows(rng, kind, shape):
+    if kind in ("int4", "int8"):
+        return rng.integers(-128, 128, shape).astype("i1")
+    return rng.standard_normal(shape).astype(kind)
+
+
+def experts_of_rows(sizes, rows):
+    return np.repeat(np.arange(len(sizes)), np.clip(sizes, 0, rows))[:rows]
+
+
+def matmul(x, real, sizes, x_scale=None):
+    out = np.zeros((len(x), real.shape[2]))
+    for i, expert in enumerate(experts_of_rows(sizes, len(x))):
+        out[i] = f64(x[i]) @ real[expert] * (1 if x_scale is None else x_scale[i])
+    return out
+
+
+def finalize(x, real, sizes, row_index, num_rows, x_scale, routing_weights):
+    rows, out = matmul(x, real, sizes, x_scale), np.zeros((num_rows, real.shape[2]))
+    for i in range(len(experts_of_rows(sizes, len(x)))):
+        if 0 <= row_index[i] < num_rows:
+            out[row_index[i]] += rows[i] * routing_weights[i]
+    return out
+
+
+def finalize_gradients(x, real, sizes, row_index, x_scale, routing_weights, d_out):
+    """Those of x, the weights, x_scale and the routing weights."""
+    grads = dx, dw, d_scale, d_routing = [np.zeros(a.shape) for a in (x, real, x_scale, x_scale)]
+    for i, expert in enumerate(experts_of_rows(sizes, len(x))):
+        if 0 <= row_index[i] < len(d_out):
+            row, dy = f64(x[i]), f64(d_out[row_index[i]])
+            dx[i] = real[expert] @ dy * x_scale[i] * routing_weights[i]
+            dw[expert] += np.outer(row, dy) * x_scale[i] * routing_weights[i]
+            d_scale[i] = row @ real[expert] @ dy * routing_weights[i]
+            d_routing[i] = row @ real[expert] @ dy * x_scale[i]
+    return grads

@@ -1,0 +1,186 @@
+"""The promises that every back end keeps, for the grouped matmuls."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P
+from jax import ShapeDtypeStruct as Shape
+
+from jaxaclnn import (
+    GroupedMatmulTiles,
+    Int4Weights,
+    grouped_matmul,
+    grouped_matmul_finalize_routing,
+    quantize_int4,
+    quantize_int8,
+)
+from tests.moe import oracle
+from tests.moe.oracle import draw_rows, draw_weights, each_backend
+from tests.support import (
+    TRANSFORMATIONS,
+    assert_close,
+    assert_transforms,
+    mesh,
+    refused,
+    scratch_bytes,
+)
+
+
+@each_backend
+@pytest.mark.parametrize("transformation", TRANSFORMATIONS)
+def test_transformations(backend, transformation, rng):
+    (packed, real), ones = draw_weights(rng, "int4", (3, 8, 16), groups=2), np.ones(10)
+
+    def step(x, w, sizes, index, routing_weights, d_out):
+        def finalize(x, w):
+            options = {"routing_weights": routing_weights, "implementation": backend}
+            return grouped_matmul_finalize_routing(x, w, sizes, index, num_rows=4, **options)
+
+        return finalize(x, packed), jax.vjp(finalize, x.astype("f4"), w)[1](d_out)
+
+    examples, wanted = [], []
+    for sizes in (np.int32([2, 0, 7]), np.int32([4, 4, 2])):
+        x, index = draw_rows(rng, "int4", (10, 8)), rng.integers(0, 4, 10, np.int32)
+        weights, d_out = rng.random(10, "f4"), rng.random((4, 16), "f4")
+        examples.append((x, real.astype("f4"), sizes, index, weights, d_out))
+        gradients = oracle.finalize_gradients(x, real, sizes, index, ones, weights, d_out)
+        wanted.append((oracle.finalize(x, real, sizes, index, 4, ones, weights), gradients[:2]))
+    assert_transforms(transformation, step, examples, wanted)
+
+
+@each_backend
+def test_replicated_rows_get_the_sum_of_all_column_shards_gradients(backend, rng):
+    (w, real), x = draw_weights(rng, "f4", (2, 4, 6)), draw_rows(rng, "f4", (5, 4))
+    split = jax.shard_map(
+        lambda x, w: grouped_matmul(x, w, [2, 3], implementation=backend),
+        mesh=mesh(columns=2),
+        in_specs=(P(), P(None, None, "columns")),
+        out_specs=P(None, "columns"),
+    )
+    assert_close(jax.jit(jax.grad(lambda x: split(x, w).sum()))(x), real.sum(2)[[0, 0, 1, 1, 1]])
+
+
+@each_backend
+def test_nan_stays_in_its_token_and_its_expert(backend, rng):
+    (w, _), x = draw_weights(rng, "f4", (4, 4, 6)), draw_rows(rng, "f4", (6, 4))
+    x[2, 0] = w[3] = np.nan
+
+    def finalize(w):
+        call = (x, w, [2, 1, 3, 0], [0, 1, 2, 0, 1, 3])
+        return grouped_matmul_finalize_routing(*call, num_rows=4, implementation=backend)
+
+    out, pull_back = jax.vjp(finalize, w)
+    assert np.isnan(out).any(1).tolist() == [False, False, True, False]
+    assert np.isnan(pull_back(jnp.ones_like(out))[0]).any((1, 2)).tolist() == [
+        False,
+        True,
+        False,
+        False,
+    ]
+
+
+@each_backend
+@pytest.mark.parametrize("empty", ["m", "e", "k", "n", "tokens"])
+def test_empty_arrays(backend, empty):
+    m, e, k, n, tokens = (0 if name == empty else 8 for name in ("m", "e", "k", "n", "tokens"))
+
+    def finalize(x, w):
+        call = (x, w, [1] * e, list(range(m)))
+        return grouped_matmul_finalize_routing(*call, num_rows=tokens, implementation=backend)
+
+    out, pull_back = jax.vjp(finalize, np.ones((m, k), "f4"), np.ones((e, k, n), "f4"))
+    results = (out, *pull_back(jnp.ones_like(out)))
+    assert [x.shape for x in results] == [(tokens, n), (m, k), (e, k, n)]
+    assert not any(x.any() for x in results)
+
+
+def test_quantized_calls_raise_instead_of_giving_a_zero_gradient():
+    x, w = np.ones((2, 8), "f4"), np.ones((1, 8, 8), "f4")
+    rows, packed = x.astype("i1"), quantize_int4(w)
+    for function, point in [
+        (lambda w: quantize_int4(w).dequantize(), w),
+        (lambda x: quantize_int8(x)[1], x),
+        (lambda scale: grouped_matmul(rows, packed, [2], x_scale=scale), x[:, 0]),
+        (lambda scale: grouped_matmul(rows, Int4Weights(packed.packed, scale), [2]), packed.scale),
+    ]:
+        with pytest.raises(NotImplementedError, match="no gradient"):
+            jax.grad(lambda at, function=function: function(at).sum())(point)
+
+    def with_shared(shared):
+        options = {"num_rows": 2, "shared": shared, "shared_weight": 3}
+        return grouped_matmul_finalize_routing(rows, packed, [2], [0, 1], **options).sum()
+
+    assert_close(jax.grad(with_shared)(x), 3 * x)
+
+
+def test_weights_stay_packed_and_the_program_does_not_grow_with_the_experts():
+    def finalize(x, words, scale, sizes, index):
+        weights = Int4Weights.from_packed(words, scale)
+        return grouped_matmul_finalize_routing(x, weights, sizes, index, num_rows=16)
+
+    def shapes(e, m=128, k=2048, n=7168):
+        arrays = Shape((m, k), "i1"), Shape((e, k, n // 8), "i4"), Shape((e, 16, n), "f4")
+        return *arrays, Shape((e,), "i4"), Shape((m,), "i4")
+
+    assert scratch_bytes(finalize, *shapes(256)) < 2 * 2048 * 7168 + 4 * 128 * 7168
+    few, many = (jax.jit(finalize).lower(*shapes(e)).as_text().count("\n") for e in (8, 256))
+    assert few == many
+
+
+GOOD = {
+    "x": np.ones((4, 6), "i1"),
+    "weights": Int4Weights(np.ones((2, 6, 1), "i4"), np.ones((2, 1, 8), "f4")),
+    "group_sizes": [1, 3],
+    "row_index": [0, 1, 1, 2],
+    "num_rows": 3,
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("x", np.ones((4, 6), "f4")),
+        ("x", np.ones((4, 5), "i1")),
+        ("weights", np.ones((2, 6, 1), "i4")),
+        ("weights", np.ones((6, 8), "f4")),
+        ("weights", Int4Weights(np.ones((2, 6, 2), "i4"), np.ones((2, 1, 8), "f4"))),
+        ("group_sizes", [0, 1, 4]),
+        ("group_sizes", [1.0, 3.0]),
+        ("row_index", [0, 1]),
+        ("row_index", np.array([0, 1, 1, 2**32])),
+        ("num_rows", -1),
+        ("x_scale", np.ones((4, 1), "f4")),
+        ("routing_weights", np.ones(4, "i4")),
+        ("shared", np.ones((4, 8), "f4")),
+        ("shared", np.ones((2, 7), "f4")),
+        ("shared_weight", [1.0, 2.0]),
+        ("shared_offset", -1),
+        ("implementation", 3),
+    ],
+)
+def test_invalid(name, value):
+    with refused(name):
+        grouped_matmul_finalize_routing(**GOOD | {name: value})
+
+
+@pytest.mark.parametrize("name", GOOD)
+def test_missing(name):
+    with refused(name, 161001):
+        grouped_matmul_finalize_routing(**GOOD | {name: None})
+
+
+def test_other_refusals():
+    with refused("columns"):
+        GroupedMatmulTiles((4,), columns=12)
+    too_long = Int4Weights(np.zeros((1, 2**21, 1), "i4"), np.ones((1, 1, 8), "f4"))
+    with refused("weights"):
+        grouped_matmul(np.zeros((1, 2**21), "i1"), too_long, [1])
+
+
+@pytest.mark.slow
+def test_element_offsets_past_int32():
+    words = jax.jit(lambda: jnp.zeros((256, 2048, 896), "i4").at[255].set(0x11111111))()
+    weights = Int4Weights.from_packed(words, np.ones((256, 1, 7168), "f4"))
+    call = (np.ones((1, 2048), "i1"), weights, [0] * 255 + [1], [0])
+    assert (np.asarray(grouped_matmul_finalize_routing(*call, num_rows=1)) == 2048).all()

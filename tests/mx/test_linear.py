@@ -1,0 +1,68 @@
+"""The MXFP8 linear layer, and summing its weight gradients over micro-batches."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from jaxaclnn import mx_linear
+from tests.mx import oracle
+from tests.mx.oracle import E4M3, E5M2, each_backend
+from tests.support import TRANSFORMATIONS, assert_close, assert_transforms, refused
+
+
+def product(a, b, types=(E4M3, E4M3)):
+    lhs, rhs = (oracle.quantize(x, t, "ceil") for x, t in zip((a, b), types, strict=True))
+    return oracle.values(lhs).T @ oracle.values(rhs)
+
+
+@pytest.mark.parametrize("transformation", TRANSFORMATIONS)
+def test_each_matmul_quantizes_along_its_own_sum(transformation, rng):
+    def step(x, w, dy):
+        out, pull_back = jax.vjp(lambda x, w: mx_linear(x, w, gradient_dtype=E5M2), x, w)
+        return out, *pull_back(dy)
+
+    shapes = (40, 33), (33, 35), (40, 35)
+    examples = [tuple(rng.standard_normal(shape, "f4") for shape in shapes) for _ in range(2)]
+    wanted = [
+        (product(x.T, w), product(dy.T, w.T, (E5M2, E4M3)), product(x, dy, (E4M3, E5M2)))
+        for x, w, dy in examples
+    ]
+    assert_transforms(transformation, step, examples, wanted)
+
+
+@each_backend
+def test_micro_batches_sum_into_one_donated_buffer(backend, rng):
+    w, start = rng.standard_normal((2, 64, 48), "f4")
+    xs, dys = rng.standard_normal((3, 2, 20, 64), "f4"), rng.standard_normal((3, 2, 20, 48), "f4")
+
+    @jax.jit(donate_argnums=0)
+    def accumulate(total, w, xs, dys):
+        ref = jax.new_ref(total)
+
+        def loss(w, x, dy):
+            return (mx_linear(x, w, grad_into=ref, implementation=backend) * dy).sum()
+
+        leftovers = jax.lax.map(lambda batch: jax.grad(loss)(w, *batch), (xs, dys))
+        return jax.freeze(ref), leftovers
+
+    buffer = jnp.array(start)
+    address = buffer.unsafe_buffer_pointer()
+    total, leftovers = accumulate(buffer, w, xs, dys)
+    parts = (product(x.reshape(40, 64), dy.reshape(40, 48)) for x, dy in zip(xs, dys, strict=True))
+    assert_close(total, start + sum(parts))
+    assert total.unsafe_buffer_pointer() == address and not leftovers.any()
+
+
+def test_types_follow_the_operands():
+    x, w = jnp.ones((3, 4), jnp.bfloat16), jnp.ones((4, 2))
+    out, pull_back = jax.vjp(mx_linear, x, w)
+    assert [a.dtype for a in (out, *pull_back(out))] == [jnp.bfloat16, jnp.bfloat16, jnp.float32]
+
+
+def test_refusals():
+    x, w = jnp.ones((3, 4)), jnp.ones((4, 2))
+    with refused("weight"):
+        mx_linear(x, w.T)
+    for total in (w, jax.new_ref(w.T), jax.new_ref(w.astype(jnp.bfloat16))):
+        with refused("grad_into"):
+            mx_linear(x, w, grad_into=total)
