@@ -1,0 +1,50 @@
+# Every target builds the virtual environment that it needs, under .venvs/.
+# PYTHON=path picks the interpreter; ARGS="..." goes to the program that the target runs.
+
+.PHONY: demo test test-oldest test-all lint bench compare-transformers clean
+.DEFAULT_GOAL := demo
+
+PYTEST = -m pytest -q -n auto --maxprocesses 8 --dist loadfile
+PEERS = --peers .venvs/peers/bin/python
+
+demo: .venvs/demo/ready
+	@.venvs/demo/bin/python -m jaxaclnn.demo $(ARGS)
+
+test: .venvs/test/ready
+	.venvs/test/bin/python $(PYTEST) -m "not slow" $(ARGS)
+
+test-oldest: .venvs/oldest/ready
+	.venvs/oldest/bin/python -c 'import sys; assert sys.version_info[:2] == (3, 11), "needs Python 3.11"'
+	.venvs/oldest/bin/python $(PYTEST) -m "not slow" $(ARGS)
+
+test-all: test test-oldest
+	.venvs/test/bin/python -m pytest -q -m slow
+
+lint: .venvs/test/ready
+	.venvs/test/bin/python -m ruff check .
+	.venvs/test/bin/python -m ruff format --check .
+	.venvs/test/bin/python -m mypy
+
+bench: .venvs/demo/ready .venvs/peers/ready
+	@.venvs/demo/bin/python -m benchmarks $(PEERS) $(ARGS)
+
+compare-transformers: .venvs/demo/ready .venvs/peers/ready
+	@.venvs/demo/bin/python -m benchmarks.pretrained $(PEERS) $(ARGS)
+
+clean:
+	rm -rf .venvs
+
+.venvs/demo/ready: PACKAGES = -e ".[demo]"
+.venvs/test/ready: PACKAGES = -e ".[test,lint]"
+.venvs/oldest/ready: PACKAGES = -e ".[test]" jax==0.9.1 jaxlib==0.9.1 "tokenizers<1"
+.venvs/peers/ready: PACKAGES = torch==2.13.0 transformers
+.venvs/oldest/ready .venvs/peers/ready: WHICH = --oldest
+.venvs/oldest/ready: override PYTHON =
+
+# Progress goes to stderr, so that `make demo ARGS=--json` prints only JSON.
+.venvs/%/ready: pyproject.toml
+	@python="$(PYTHON)"; [ -n "$$python" ] || python=$$(sh scripts/find-python $(WHICH)) || exit 1; \
+	echo "Installing into $(@D) with $$python" >&2; \
+	"$$python" -m venv --clear $(@D)
+	@$(@D)/bin/python -m pip install --quiet --disable-pip-version-check $(PACKAGES) >&2
+	@touch $@

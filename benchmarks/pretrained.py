@@ -1,0 +1,55 @@
+"""The demo's pretrained model beside transformers. Fails if a perplexity target is missed."""
+
+import argparse
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from benchmarks import peers, timing
+from jaxaclnn.demo import checkpoint, text
+
+FLOAT_TOLERANCE, W4A8_COST = 0.002, 0.15
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--peers", required=True, help="a Python that has torch and transformers")
+    parser.add_argument("--model", default=checkpoint.EXAMPLE)
+    parser.add_argument("--text", type=Path)
+    options = parser.parse_args()
+
+    command = [sys.executable, "-m", "jaxaclnn.demo", "--json", "--model", options.model]
+    command += ["--text", str(options.text)] if options.text else []
+    demo = subprocess.run(command, stdout=subprocess.PIPE)
+    if demo.returncode:
+        return demo.returncode
+    ours = json.loads(demo.stdout)
+    paragraphs = text.read(options.text) if options.text else text.python_docs()[1]
+    with peers.torch_process(options.peers) as ask:
+        theirs = ask("perplexity", model=options.model, paragraphs=paragraphs)
+        print(f"\n{timing.machine()}, torch {ask('version')}, transformers {theirs['version']}")
+
+    counts = ours["predicted_tokens"], theirs["predicted_tokens"]
+    print(f"{options.model}: {len(paragraphs)} paragraphs, {counts[0]} predicted tokens\n")
+    print(f"{'':<24}{'perplexity':>12}{'tokens/s':>10}{'peak GB':>9}")
+    rows = [("transformers float32", theirs["perplexity"], theirs["tokens_per_second"], theirs)]
+    for name, perplexity in ours["perplexity"].items():
+        rows.append((f"jaxaclnn {name}", perplexity, ours["tokens_per_second"][name], ours))
+    for name, perplexity, speed, process in rows:
+        print(f"{name:<24}{perplexity:12.4f}{speed:10.1f}{process['peak_memory_bytes'] / 1e9:9.1f}")
+
+    gap = abs(ours["perplexity"]["float32"] / theirs["perplexity"] - 1)
+    cost = ours["perplexity"]["w4a8"] / ours["perplexity"]["float32"] - 1
+    print(f"\nfloat32 differs from transformers by {gap:.5%} (at most {FLOAT_TOLERANCE:.1%})")
+    print(f"W4A8 costs {cost:.1%} (at most {W4A8_COST:.0%})")
+    print(
+        f"split serving moves a token's loss by {ours['split']['max_loss_difference']:.2g} at most"
+    )
+    if counts[0] != counts[1]:
+        print(f"the tokenizers disagree: transformers predicted {counts[1]} tokens")
+    return 0 if gap <= FLOAT_TOLERANCE and cost <= W4A8_COST and counts[0] == counts[1] else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

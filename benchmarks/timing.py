@@ -1,0 +1,75 @@
+"""Timing in turns, and the lines of the report."""
+
+import os
+import platform
+import re
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+
+Timer = Callable[[], float]  # runs once and returns the seconds that it took
+
+
+def machine() -> str:
+    """The processor and the software that the figures belong to."""
+    device = jax.devices()[0]
+    if device.platform != "cpu":
+        return f"{device.device_kind}, jax {jax.__version__}"
+    info = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
+    fields = dict(re.findall(r"(?m)^(.+?)\s*: (.*)$", info))
+    name = fields.get("model name") or platform.processor() or platform.machine()
+    details = [f"{key} {fields[key]}" for key in ("cpu family", "model") if key in fields]
+    details += [x for x in ("avx2", "avx512f", "avx512_vnni", "avx512_bf16") if f" {x}" in info]
+    return f"{name} ({', '.join(details)}), {os.cpu_count()} cores, jax {jax.__version__}"
+
+
+def timer(function: Callable[..., Any], *arrays: Any) -> Timer:
+    """Times `jax.jit(function)(*arrays)`, compiled beforehand."""
+    compiled = jax.jit(function).lower(*arrays).compile()
+
+    def run() -> float:
+        start = time.perf_counter()
+        jax.block_until_ready(compiled(*arrays))
+        return time.perf_counter() - start
+
+    return run
+
+
+def race(timers: dict[str, Timer], rounds: int = 15, patience: float = 4.0) -> dict[str, float]:
+    """Median seconds after a warm-up. Entrants take turns, so that a noisy spell hits them all.
+
+    One that has used `patience` seconds stops after three rounds.
+    """
+    samples: dict[str, list[float]] = {name: [] for name in timers}
+    for run in timers.values():
+        run()
+    for _ in range(rounds):
+        for name, run in timers.items():
+            if len(samples[name]) < 3 or sum(samples[name]) < patience:
+                time.sleep(0.02)  # lets the last entrant's threads stop spinning
+                samples[name].append(run())
+    return {name: statistics.median(seconds) for name, seconds in samples.items()}
+
+
+def heading(text: str) -> None:
+    print(f"\n{text}", flush=True)
+
+
+def line(
+    label: str, ratio: float, detail: str, *, least: float | None = None, most: float | None = None
+) -> None:
+    """Prints a ratio, with its target if it has one."""
+    verdict = ""
+    if least is not None:
+        verdict = f"target >= {least:g}: {'met' if ratio >= least else 'MISSED'}"
+    if most is not None:
+        verdict = f"target <= {most:g}: {'met' if ratio <= most else 'MISSED'}"
+    print(f"  {label:<58}{ratio:7.2f}x  {detail:<28}{verdict}".rstrip(), flush=True)
+
+
+def speedup(label: str, ours: float, theirs: float, least: float | None = None) -> None:
+    line(label, theirs / ours, f"{ours * 1e3:.1f} ms, peer {theirs * 1e3:.1f} ms", least=least)

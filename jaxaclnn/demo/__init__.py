@@ -1,0 +1,5 @@
+"""A Granite mixture-of-experts transformer on the four operators: `python -m jaxaclnn.demo`."""
+
+
+class DemoError(Exception):
+    """A problem that the user can fix; its message is one line that says how."""

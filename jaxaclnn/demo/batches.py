@@ -1,0 +1,70 @@
+"""Sequences of tokens, packed end to end."""
+
+import itertools
+import random
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Tokens = list[int]
+
+
+class Batch(NamedTuple):
+    """Arrays of T rows. Only the shapes are compiled in, so lengths can change freely."""
+
+    tokens: Any
+    positions: Any  # inside each sequence
+    targets: Any  # the next token, or -1 where there is none
+    offsets: Any  # [sequences + 1], as `varlen_attention` takes them; unused ones are empty
+
+
+def pack(sequences: Sequence[Tokens], rows: int, slots: int) -> Batch:
+    """A batch of `rows` tokens with room for `slots` sequences."""
+    batch = Batch(*(np.zeros(size, np.int32) for size in (rows, rows, rows, slots + 1)))
+    batch.targets[:] = -1
+    start = 0
+    for slot, sequence in enumerate(sequences):
+        stop = start + len(sequence)
+        batch.tokens[start:stop] = sequence
+        batch.positions[start:stop] = range(len(sequence))
+        batch.targets[start : stop - 1] = sequence[1:]
+        batch.offsets[slot + 1 :] = start = stop
+    return batch
+
+
+def for_serving(sequences: Sequence[Tokens], rows: int) -> list[Batch]:
+    """Whole sequences, spread evenly over batches of one shape with about `rows` tokens."""
+    longest_first = sorted(sequences, key=len, reverse=True)
+    rows = max(rows, len(longest_first[0]))
+    groups: list[list[Tokens]] = [[] for _ in range(-(-sum(map(len, sequences)) // rows))]
+    loads = np.zeros(len(groups), int)
+    for sequence in longest_first:
+        lightest = loads.argmin()
+        groups[lightest].append(sequence)
+        loads[lightest] += len(sequence)
+    slots = max(map(len, groups))
+    return [pack(group, loads.max(), slots) for group in groups]
+
+
+def for_training(sequences: Sequence[Tokens], rows: int, seed: int = 0) -> Iterator[Batch]:
+    """Endless batches with no padding: a sequence that does not fit goes on in the next."""
+    shuffler = random.Random(seed)
+    epochs = (shuffler.sample(sequences, len(sequences)) for _ in itertools.count())
+    group: list[Tokens] = []
+    room = rows
+    for sequence in itertools.chain.from_iterable(epochs):
+        while sequence:
+            group.append(sequence[:room])
+            sequence, room = sequence[room:], room - len(group[-1])
+            if room == 0:
+                yield pack(group, rows, slots=rows)
+                group, room = [], rows
+
+
+def empty_like(batch: Batch) -> Batch:
+    return pack([], len(batch.tokens), len(batch.offsets) - 1)
+
+
+def stack(batches: Sequence[Batch]) -> Batch:
+    return Batch(*map(np.stack, zip(*batches, strict=True)))

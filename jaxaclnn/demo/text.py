@@ -1,0 +1,52 @@
+"""Text as paragraphs."""
+
+import codecs
+import random
+import re
+from pathlib import Path
+from pydoc_data.topics import topics
+
+from jaxaclnn.demo import DemoError
+
+_HELD_OUT_CHARACTERS = 10_000
+
+
+def paragraphs(text: str) -> list[str]:
+    """The stripped pieces between blank lines, whichever line endings the text has."""
+    pieces = re.split(r"\n\s*\n", re.sub(r"\r\n?", "\n", text))
+    return [piece.strip() for piece in pieces if piece.strip()]
+
+
+def read(path: Path) -> list[str]:
+    """The paragraphs of a file in UTF-8, or in UTF-16 if it starts with that byte order mark."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise DemoError(f"cannot read {path} ({error.strerror}): give --text a text file") from None
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = None
+    if text is None or "\0" in text:  # UTF-16 without its mark can pass for UTF-8
+        raise DemoError(f"{path} is not UTF-8 text: save it as UTF-8")
+    found = paragraphs(text)
+    if not found:
+        raise DemoError(f"{path} is empty: give --text a file with at least one paragraph")
+    return found
+
+
+def python_docs() -> tuple[list[str], list[str]]:
+    """Paragraphs of Python's own help topics: those to train on, and those held out."""
+    # Topics repeat one another, and a held-out paragraph must not also be trained on.
+    training = sorted({piece for topic in topics.values() for piece in paragraphs(topic)})
+    random.Random(0).shuffle(training)
+    held_out: list[str] = []
+    while sum(map(len, held_out)) < _HELD_OUT_CHARACTERS:
+        held_out.append(training.pop())
+    return training, held_out
+
+
+def byte_tokens(paragraph: str) -> list[int]:
+    """The tiny model's tokenizer."""
+    return list(paragraph.encode())
