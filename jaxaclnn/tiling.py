@@ -92,10 +92,16 @@ def for_each_tile(
         start, stop = offsets[segment], offsets[segment + 1]
         whole, rest = jnp.divmod(stop - start, ladder[0])
         counts = jnp.asarray(_cheapest_covers(ladder, overhead))[rest]
+
+        def step(tile: Tile, carry: Carry) -> Carry:
+            # XLA hoists what depends on the segment alone, and then runs it for every size, used
+            # or not. The shift is always 0, but makes the segment depend on the step.
+            return body(segment + (tile.start >> 31), tile, carry)
+
         for place, size in enumerate(ladder):
             count = counts[place] + whole if place == 0 else counts[place]
             end = jnp.minimum(start + count * size, stop)
-            carry = for_each_span(start, end, size, total, functools.partial(body, segment), carry)
+            carry = for_each_span(start, end, size, total, step, carry)
             start = end
         return carry
 

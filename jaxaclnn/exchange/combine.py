@@ -2,9 +2,11 @@
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jaxaclnn import arguments
 from jaxaclnn.arguments import ArrayInput
+from jaxaclnn.transforms import full
 
 
 def combine_slots(
@@ -40,9 +42,13 @@ def combine_slots(
 
 @jax.jit
 def _combine(data: jax.Array, filled: jax.Array, weights: jax.Array) -> jax.Array:
-    total = jnp.zeros((data.shape[0], data.shape[2]), jnp.float32)
-    for slot in range(data.shape[1]):
+    def add_slot(slot: jax.Array, total: jax.Array) -> jax.Array:
         present = filled[:, slot, None]
+        # Selected before the product for the gradients' sake, and after it so that XLA rounds as
+        # it does in the grouped matmul's combine, and split serving gives one device's bits.
         row = jnp.where(present, data[:, slot], 0).astype(jnp.float32)
-        total += jnp.where(present, row * jnp.where(present, weights[:, slot, None], 0), 0)
-    return total.astype(data.dtype)
+        return total + jnp.where(present, row * jnp.where(present, weights[:, slot, None], 0), 0)
+
+    tokens, slots, width = data.shape
+    zeros = full((tokens, width), 0, jnp.float32, like=(data, filled, weights))
+    return (lax.fori_loop(0, slots, add_slot, zeros) if slots else zeros).astype(data.dtype)

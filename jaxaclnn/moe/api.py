@@ -12,7 +12,7 @@ from jaxaclnn.errors import require
 from jaxaclnn.moe import vjp
 from jaxaclnn.moe.problem import Combine, Problem, routed
 from jaxaclnn.moe.tiles import GroupedMatmulTiles
-from jaxaclnn.moe.weights import Int4Weights, QuantizedWeights, checked
+from jaxaclnn.moe.weights import QuantizedWeights, checked
 from jaxaclnn.numerics import offsets_of
 from jaxaclnn.transforms import STATIC
 
@@ -141,7 +141,7 @@ def row_factors(name: str, value: Any, rows: int) -> jax.Array | None:
 
 def require_exact_sums(name: str, weights: QuantizedWeights) -> None:
     """Refuses scale groups so long that an int32 sum could wrap."""
-    longest = INT32_MAX // (136 * 8 if isinstance(weights, Int4Weights) else 128 * 128)
+    longest = INT32_MAX // (136 * 128)  # the largest |x - 8| times the largest |16 w|
     size = weights.shape[1] // weights.scale.shape[1]
     expected = f"at most {longest}, so that int32 sums are exact; use more groups"
     require(size <= longest, name, f"scale groups of {size} rows", expected)

@@ -15,14 +15,23 @@ def pack(integers: jax.Array) -> jax.Array:
 
 def unpack(words: jax.Array) -> jax.Array:
     """int32 [..., c] as int8 [..., 8c]."""
-    return interleave(*planes(words))
+    return interleave(*planes_times_16(words)) >> 4
 
 
-def planes(words: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The even and the odd columns of int32 [..., c], each int8 [..., 4c]."""
+def planes_times_16(words: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """16 times the even and the odd columns of int32 [..., c], each int8 [..., 4c].
+
+    The factor is cheaper to take out of a product: x86 has no signed shift for bytes.
+    """
     octets = lax.bitcast_convert_type(words, jnp.int8)
     octets = octets.reshape(*words.shape[:-1], 4 * words.shape[-1])
-    return (octets << 4) >> 4, octets >> 4
+    return octets << 4, octets & -16
+
+
+def deinterleave(x: jax.Array) -> list[jax.Array]:
+    """The even and the odd columns of a matrix, padded to line up with `planes_times_16`."""
+    x = jnp.pad(x, ((0, 0), (0, -x.shape[1] % 8)))
+    return [x[:, 0::2], x[:, 1::2]]
 
 
 def interleave(even: jax.Array, odd: jax.Array) -> jax.Array:

@@ -15,13 +15,13 @@ class GroupedMatmulTiles:
     Attributes:
         rows: the row counts a tile may have. Every expert's rows are cut into the cheapest mix of
             them. More sizes waste less work and take longer to compile.
-        columns: the columns of an expert's matrix that are unpacked at once; a multiple of 8.
+        slab: about how many of an expert's weights are unpacked and multiplied at once.
         overhead: the cost of one pass over an expert's weights, counted in rows.
         combine_rows: the output rows that the combine sums at once.
     """
 
     rows: tuple[int, ...]
-    columns: int = 1024
+    slab: int = 2**22
     overhead: int = 12
     combine_rows: int = 32
 
@@ -29,8 +29,7 @@ class GroupedMatmulTiles:
         sizes = arguments.indices("rows", self.rows)
         arguments.shape("rows", sizes, sizes=None)
         require(sizes.size and sizes.min() > 0, "rows", self.rows, "positive sizes")
-        columns = arguments.static_int("columns", self.columns, 8)
-        require(columns % 8 == 0, "columns", columns, "a multiple of 8")
+        arguments.static_int("slab", self.slab, 1)
         arguments.static_int("overhead", self.overhead, 0)
         arguments.static_int("combine_rows", self.combine_rows, 1)
         object.__setattr__(self, "rows", tuple(sizes.tolist()))
@@ -39,6 +38,6 @@ class GroupedMatmulTiles:
 def default_tiles() -> GroupedMatmulTiles:
     """Tiles for the default platform; they affect speed and float rounding only."""
     if jax.default_backend() == "cpu":
-        return GroupedMatmulTiles((128, 48, 16, 4))
+        return GroupedMatmulTiles((256, 128, 48, 16, 4))
     # Each step of a loop costs an accelerator a launch, so tiles are large. Not measured.
-    return GroupedMatmulTiles((1024, 128), columns=8192, overhead=256, combine_rows=4096)
+    return GroupedMatmulTiles((1024, 128), slab=2**26, overhead=256, combine_rows=4096)

@@ -1,7 +1,11 @@
 """The grouped matmul in plain XLA: a loop over the experts that have rows, a tile at a time.
 
-Only a few columns of one expert are ever unpacked, so they are still in cache for the dot.
+An expert's matrix is taken in slabs of whole rows, which are contiguous in memory and small
+enough to be still in cache, once unpacked, for the dot.
 """
+
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,43 +17,26 @@ from jaxaclnn.moe.problem import Problem
 from jaxaclnn.moe.tiles import GroupedMatmulTiles
 from jaxaclnn.moe.weights import Int4Weights, QuantizedWeights
 from jaxaclnn.numerics import ceil_div, contract
-from jaxaclnn.tiling import Tile, for_each_span, for_each_tile
+from jaxaclnn.tiling import Tile, for_each_tile
 from jaxaclnn.transforms import full
 
 
 def forward(problem: Problem, tiles: GroupedMatmulTiles) -> jax.Array:
-    x, weights, n = problem.x, problem.weights, problem.columns
-    if isinstance(weights, Int4Weights) and n % 8:
-        weights, bias = _pad_to_whole_words(weights, problem.bias)
-    else:
-        bias = problem.bias
-    width = weights.shape[1 if problem.transposed else 2]
-    # Equal steps, so that the last one does not repeat most of the one before.
-    step = 8 * ceil_div(width, 8 * ceil_div(width, tiles.columns))
+    x, weights = problem.x, problem.weights
+    depth = max(tiles.slab // problem.columns, 1)
 
     def row_tile(expert: jax.Array, rows: Tile, out: jax.Array) -> jax.Array:
-        lhs = rows.read(x)
+        if isinstance(weights, QuantizedWeights):
+            product = _quantized_product(rows.read(x), weights, problem.bias, expert, depth)
+        else:
+            product = _float_product(rows.read(x), weights, problem.transposed, expert, depth)
+        if problem.x_scale is not None:
+            product *= rows.read(problem.x_scale)[:, None]
+        return rows.write(out, product)
 
-        def column_tile(columns: Tile, out: jax.Array) -> jax.Array:
-            if isinstance(weights, QuantizedWeights):
-                product = _quantized_product(lhs, weights, bias, expert, columns)
-            elif problem.transposed:
-                product = contract("mk,nk->mn", lhs, _expert_slice(weights, expert, columns, 1))
-            else:
-                product = contract("mk,kn->mn", lhs, _expert_slice(weights, expert, columns))
-            if problem.x_scale is not None:
-                product *= rows.read(problem.x_scale)[:, None]
-            corner = (rows.origin, columns.origin)
-            old = lax.dynamic_slice(out, corner, product.shape)
-            return lax.dynamic_update_slice(out, jnp.where(rows.owned(2), product, old), corner)
-
-        return for_each_span(0, width, step, width, column_tile, out)
-
-    out = full((len(x), width), 0, jnp.float32, like=x)
+    out = full((len(x), problem.columns), 0, jnp.float32, like=x)
     out = for_each_tile(problem.offsets, len(x), tiles.rows, tiles.overhead, row_tile, out)
-    if problem.combine is not None:
-        out = sum_rows(out, problem.combine, tiles.combine_rows)
-    return out[:, :n]
+    return out if problem.combine is None else sum_rows(out, problem.combine, tiles.combine_rows)
 
 
 def weight_gradient(problem: Problem, d_rows: jax.Array, tiles: GroupedMatmulTiles) -> jax.Array:
@@ -63,54 +50,67 @@ def weight_gradient(problem: Problem, d_rows: jax.Array, tiles: GroupedMatmulTil
     return for_each_tile(problem.offsets, len(d_rows), tiles.rows, tiles.overhead, row_tile, zeros)
 
 
-def _quantized_product(
-    x: jax.Array,
-    weights: QuantizedWeights,
-    bias: jax.Array | None,
-    expert: jax.Array,
-    columns: Tile,
+def _float_product(
+    x: jax.Array, weights: jax.Array, transposed: bool, expert: jax.Array, depth: int
 ) -> jax.Array:
-    (rows, k), groups = x.shape, weights.scale.shape[1]
-    lhs = x.reshape(rows, groups, k // groups).swapaxes(0, 1)
-    offset_term = None
+    def dot(start: Any, size: int) -> jax.Array:
+        lhs = lax.dynamic_slice_in_dim(x, start, size, 1)
+        rhs = _slab(weights, expert, start, size, axis=2 if transposed else 1)
+        return contract("mk,nk->mn" if transposed else "mk,kn->mn", lhs, rhs)
+
+    return _sum_over_slabs(dot, x.shape[1], depth)
+
+
+def _quantized_product(
+    x: jax.Array, weights: QuantizedWeights, bias: jax.Array | None, expert: jax.Array, depth: int
+) -> jax.Array:
+    (rows, k), (_, groups, n) = x.shape, weights.scale.shape
+    size, packed = k // groups, isinstance(weights, Int4Weights)
+    # x - 8 does not fit int8, so a row of eights joins the dot instead.
+    lhs = x if bias is None else jnp.pad(x, ((0, 1), (0, 0)), constant_values=8)
+    stored = weights.packed if isinstance(weights, Int4Weights) else weights.values
+    # Int4 columns stay in two planes until the end: the products are far fewer than the weights.
+    scales = int4.deinterleave(weights.scale[expert]) if packed else [weights.scale[expert]]
+
+    def scaled_group(group: Any, _: int) -> list[jax.Array]:
+        def dots(start: Any, length: int) -> list[jax.Array]:
+            part = lax.dynamic_slice_in_dim(lhs, group * size + start, length, 1)
+            slab = _slab(stored, expert, group * size + start, length)
+            planes = int4.planes_times_16(slab) if packed else [slab]
+            return [jnp.dot(part, plane, preferred_element_type=jnp.int32) for plane in planes]
+
+        def scaled(exact: jax.Array, scale: jax.Array) -> jax.Array:
+            exact = exact if bias is None else exact[:rows] - exact[rows:]
+            return (exact >> 4 if packed else exact).astype(jnp.float32) * scale[group][None]
+
+        return list(map(scaled, _sum_over_slabs(dots, size, depth), scales))
+
+    planes = _sum_over_slabs(scaled_group, groups, 1)
+    product = int4.interleave(*planes)[:, :n] if packed else planes[0]
+    if bias is not None:
+        product += bias[expert][None]
     if weights.offset is not None:
-        sums = lhs.sum(-1, dtype=jnp.int32)
-        offset_term = contract("gm,gn->mn", sums, _expert_slice(weights.offset, expert, columns))
-    if bias is not None:  # x - 8 does not fit int8, so a row of eights joins the dot instead
-        lhs = jnp.pad(lhs, ((0, 0), (0, 1), (0, 0)), constant_values=8)
-
-    def dots(integers: jax.Array) -> jax.Array:
-        rhs = integers.reshape(groups, k // groups, -1)
-        return jnp.einsum("gmk,gkn->gmn", lhs, rhs, preferred_element_type=jnp.int32)
-
-    if isinstance(weights, Int4Weights):
-        words = Tile(columns.origin // 8, None, columns.size // 8, weights.packed.shape[2])
-        # Interleaving the products is far less work than interleaving the weights.
-        planes = int4.planes(_expert_slice(weights.packed, expert, words))
-        exact = int4.interleave(*map(dots, planes))
-    else:
-        exact = dots(_expert_slice(weights.values, expert, columns))
-    if bias is not None:
-        exact = exact[:, :rows] - exact[:, rows:]
-    scale = _expert_slice(weights.scale, expert, columns)
-    product = (exact.astype(jnp.float32) * scale[:, None]).sum(0)
-    if bias is not None:
-        product += _expert_slice(bias[:, None], expert, columns)
-    return product if offset_term is None else product + offset_term
+        sums = x.reshape(rows, groups, size).sum(-1, dtype=jnp.int32)
+        product += contract("mg,gn->mn", sums, weights.offset[expert])
+    return product
 
 
-def _expert_slice(array: jax.Array, expert: jax.Array, span: Tile, axis: int = 2) -> jax.Array:
-    """`span` along `axis` of one expert's matrix."""
+def _sum_over_slabs(term: Callable[[Any, int], Any], total: int, most: int) -> Any:
+    """Sums `term(start, size)` over `total` rows, in nearly equal slabs of at most `most`."""
+    size = ceil_div(total, ceil_div(total, most))
+    whole, rest = divmod(total, size)
+    if size == total:
+        return term(0, size)
+
+    def add(number: jax.Array, partial: Any) -> Any:
+        return jax.tree.map(jnp.add, partial, term(number * size, size))
+
+    first = term(whole * size, rest) if rest else jax.tree.map(jnp.zeros_like, term(0, size))
+    return lax.fori_loop(jnp.int32(0), jnp.int32(whole), add, first)
+
+
+def _slab(array: jax.Array, expert: jax.Array, start: Any, size: int, axis: int = 1) -> jax.Array:
+    """`size` entries from `start` along `axis` of one expert's matrix."""
     corner, sizes = [expert, jnp.int32(0), jnp.int32(0)], [1, *array.shape[1:]]
-    corner[axis], sizes[axis] = span.origin, span.size
+    corner[axis], sizes[axis] = jnp.asarray(start, jnp.int32), size
     return lax.dynamic_slice(array, corner, sizes, allow_negative_indices=False)[0]
-
-
-def _pad_to_whole_words(
-    weights: Int4Weights, bias: jax.Array | None
-) -> tuple[Int4Weights, jax.Array | None]:
-    def pad(x: jax.Array) -> jax.Array:
-        return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % 8)])
-
-    scale, offset, bias = jax.tree.map(pad, (weights.scale, weights.offset, bias))
-    return Int4Weights(weights.packed, scale, offset), bias

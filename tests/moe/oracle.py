@@ -6,7 +6,7 @@ import pytest
 from jaxaclnn import GroupedMatmulTiles, Int4Weights, Int8Weights
 from tests.support import f64
 
-SMALL_TILES = GroupedMatmulTiles((8, 3), columns=16, overhead=1, combine_rows=4)
+SMALL_TILES = GroupedMatmulTiles((8, 3), slab=160, overhead=1, combine_rows=4)
 
 # A new back end joins the whole suite by joining this list.
 each_backend = pytest.mark.parametrize(

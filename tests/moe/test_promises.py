@@ -171,8 +171,8 @@ def test_missing(name):
 
 
 def test_other_refusals():
-    with refused("columns"):
-        GroupedMatmulTiles((4,), columns=12)
+    with refused("slab"):
+        GroupedMatmulTiles((4,), slab=0)
     too_long = Int4Weights(np.zeros((1, 2**21, 1), "i4"), np.ones((1, 1, 8), "f4"))
     with refused("weights"):
         grouped_matmul(np.zeros((1, 2**21), "i1"), too_long, [1])
