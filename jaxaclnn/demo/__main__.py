@@ -45,7 +45,7 @@ def _parser() -> argparse.ArgumentParser:
         "ibm-granite/granite-3.1-1b-a400m-instruct from Hugging Face (2.7 GB)",
     )
     source.add_argument(
-        "--steps", type=_positive, default=200, help="training steps (default: %(default)s)"
+        "--steps", type=_positive, default=300, help="training steps (default: %(default)s)"
     )
     parser.add_argument(
         "--text",

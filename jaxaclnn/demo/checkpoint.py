@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import json
-import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils import logging as hub_logging
 from tokenizers import Tokenizer
 from tqdm import tqdm
 
@@ -144,9 +144,8 @@ def _tensor_reader(folder: Path) -> Callable[[str, tuple[int, ...]], np.ndarray]
 @contextlib.contextmanager
 def _hub_failures(name: str) -> Iterator[None]:
     """Turns whatever the hub's client raises, and the retries it logs, into one line."""
-    logger = logging.getLogger("huggingface_hub")
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)
+    level = hub_logging.get_verbosity()
+    hub_logging.set_verbosity(hub_logging.CRITICAL)
     try:
         yield
     except DemoError:
@@ -159,4 +158,4 @@ def _hub_failures(name: str) -> Iterator[None]:
             "check the name and your connection, or give --model a local folder"
         ) from None
     finally:
-        logger.setLevel(level)
+        hub_logging.set_verbosity(level)

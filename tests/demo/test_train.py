@@ -1,0 +1,26 @@
+"""Gradients summed over micro-batches."""
+
+import dataclasses
+
+import jax
+import numpy as np
+
+from jaxaclnn.demo import batches, model, train
+
+
+def test_the_mxfp8_sum_is_near_the_float32_gradient_of_one_large_batch(rng):
+    # With every expert chosen, rounding cannot change the routing.
+    small = {"num_hidden_layers": 1, "hidden_size": 32, "num_local_experts": 2}
+    config = dataclasses.replace(train.TINY, **small)
+    params = train.initial_params(config)
+    sequences = [rng.integers(0, 256, n).tolist() for n in (7, 9, 4, 12)]
+    halves = batches.stack([batches.pack(sequences[i : i + 2], 16, 2) for i in (0, 2)])
+    loss, got = jax.jit(train.gradients, static_argnums=2)(params, halves, config)
+
+    def mean_loss(params):
+        return model.token_losses(params, batches.pack(sequences, 32, 4), config).sum() / 28
+
+    exact_loss, want = jax.jit(jax.value_and_grad(mean_loss))(params)
+    assert abs(loss - exact_loss) < 0.05
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        assert 0 < np.linalg.norm(a - b) < 0.2 * np.linalg.norm(b)
