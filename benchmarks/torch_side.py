@@ -17,25 +17,35 @@ def version() -> str:
     return torch.__version__
 
 
-def attention(lengths: list[int], dtype: str, backward: bool) -> float:
-    return _seconds(_attention(tuple(lengths), dtype, backward))
+def attention(lengths: list[int], dtype: str, backward: bool, packed: bool) -> float:
+    return _seconds(_attention(tuple(lengths), dtype, backward, packed))
 
 
-@functools.lru_cache(1)
-def _attention(lengths: tuple[int, ...], dtype: str, backward: bool) -> Callable[[], Any]:
-    # Each sequence is already its own contiguous [1, heads, tokens, size], and results are not
-    # packed again: the layout that suits torch best.
-    def draw(length: int) -> list[torch.Tensor]:
-        return [torch.randn(1, 8, length, 128, dtype=getattr(torch, dtype)) for _ in range(4)]
+@functools.lru_cache(2)
+def _attention(
+    lengths: tuple[int, ...], dtype: str, backward: bool, packed: bool
+) -> Callable[[], Any]:
+    """SDPA on each sequence.
 
-    sequences = [[x.requires_grad_(backward) for x in draw(length)] for length in lengths]
+    If `packed`, it takes and returns the arrays that ours does. If not, each sequence is already
+    its own contiguous [1, heads, tokens, size], and stays so: the layout that suits torch best.
+    """
 
-    def one(*tensors: torch.Tensor) -> Any:
-        *qkv, d_out = tensors
-        out = functional.scaled_dot_product_attention(*qkv, is_causal=True)
+    def attend(*qkv: torch.Tensor) -> torch.Tensor:
+        return functional.scaled_dot_product_attention(*qkv, is_causal=True)
+
+    def attend_packed(*qkv: torch.Tensor) -> torch.Tensor:
+        pieces = zip(*(x.transpose(0, 1)[None].split(lengths, 2) for x in qkv), strict=True)
+        return torch.cat([attend(*piece)[0].transpose(0, 1) for piece in pieces])
+
+    def one(d_out: torch.Tensor, *qkv: torch.Tensor) -> Any:
+        out = (attend_packed if packed else attend)(*qkv)
         return (out, torch.autograd.grad(out, qkv, d_out)) if backward else out
 
-    return lambda: [one(*tensors) for tensors in sequences]
+    shapes = [(sum(lengths), 8, 128)] if packed else [(1, 8, length, 128) for length in lengths]
+    options = {"dtype": getattr(torch, dtype), "requires_grad": backward}
+    calls = [[torch.randn(shape, **options) for _ in range(4)] for shape in shapes]
+    return lambda: [one(*tensors) for tensors in calls]
 
 
 @torch.inference_mode()

@@ -1,12 +1,25 @@
 """Four fused LLM operators from Huawei's CANN toolkit, as pure JAX functions."""
 
+from jaxaclnn import aclnn
 from jaxaclnn.attention.api import varlen_attention
+from jaxaclnn.attention.merge import merge_attention
+from jaxaclnn.attention.packing import (
+    lengths_to_offsets,
+    offsets_to_lengths,
+    offsets_to_positions,
+    offsets_to_segment_ids,
+    pack,
+    positions_to_offsets,
+    segment_ids_to_offsets,
+    unpack,
+)
 from jaxaclnn.attention.tiles import AttentionTiles
 from jaxaclnn.attention.vjp import ATTENTION_RESIDUALS
 from jaxaclnn.dispatch import Choice, explain
 from jaxaclnn.errors import AclnnError
 from jaxaclnn.exchange.api import ExpertBatch, Window, attention_to_ffn, ffn_to_attention
 from jaxaclnn.exchange.combine import combine_slots
+from jaxaclnn.layers.adapters import dot_product_attention, flax_attention
 from jaxaclnn.layers.experts import disaggregated_expert_layer, expert_layer, swiglu
 from jaxaclnn.moe.api import grouped_matmul, grouped_matmul_finalize_routing
 from jaxaclnn.moe.routing import Routing, gather_rows, route
@@ -28,22 +41,34 @@ __all__ = [
     "MXArray",
     "Routing",
     "Window",
+    "aclnn",
     "attention_to_ffn",
     "combine_slots",
     "disaggregated_expert_layer",
+    "dot_product_attention",
     "expert_layer",
     "explain",
     "ffn_to_attention",
+    "flax_attention",
     "gather_rows",
     "grouped_matmul",
     "grouped_matmul_finalize_routing",
+    "lengths_to_offsets",
+    "merge_attention",
     "mx_dequantize",
     "mx_linear",
     "mx_matmul_add",
     "mx_quantize",
+    "offsets_to_lengths",
+    "offsets_to_positions",
+    "offsets_to_segment_ids",
+    "pack",
+    "positions_to_offsets",
     "quantize_int4",
     "quantize_int8",
     "route",
+    "segment_ids_to_offsets",
     "swiglu",
+    "unpack",
     "varlen_attention",
 ]

@@ -30,6 +30,11 @@ def known(value: Any) -> np.ndarray | None:
     return np.asarray(value)
 
 
+def namespace(*values: Any) -> Any:
+    """NumPy if all `values` are known, so that what follows from them is known too."""
+    return np if all(known(x) is not None for x in values) else jnp
+
+
 def raw_array(name: str, value: Any) -> Any:
     """`value` as a NumPy or JAX array, before JAX narrows any 64-bit type."""
     if value is None:

@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxaclnn.transforms import full
+
 
 def contract(subscripts: str, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
     """An einsum summed in float32, which no accelerator may run below its operands' precision."""
@@ -30,3 +32,16 @@ def offsets_of(counts: jax.Array, limit: int) -> jax.Array:
     else:  # a plain sum could wrap
         totals = lax.associative_scan(lambda a, b: a + jnp.minimum(b, limit - a), counts)
     return jnp.pad(totals, (1, 0))
+
+
+def segment_of_rows(offsets: jax.Array, rows: int) -> jax.Array:
+    """For each row, the segment that holds it; rows past the last get the number of segments."""
+    ends = jnp.zeros(rows, jnp.int32).at[offsets[1:]].add(1, mode="drop")
+    return jnp.cumsum(ends, dtype=jnp.int32)
+
+
+def take_rows(x: jax.Array, row_index: jax.Array) -> jax.Array:
+    """`x[row_index]`, with zeros where the index is outside `x`."""
+    if len(x) == 0:
+        return full((len(row_index), *x.shape[1:]), 0, x.dtype, like=(x, row_index))
+    return x.at[row_index].get(mode="fill", fill_value=0, wrap_negative_indices=False)

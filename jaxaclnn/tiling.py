@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 Carry = TypeVar("Carry")
 
@@ -39,7 +40,8 @@ class Tile:
         return (rows >= self.start) & (rows < self.stop)
 
     def read(self, array: jax.Array) -> jax.Array:
-        return lax.dynamic_slice_in_dim(array, self.origin, self.size, allow_negative_indices=False)
+        corner = [self.origin, *[0] * (array.ndim - 1)]
+        return read_block(array, corner, (self.size, *array.shape[1:]))
 
     def read_owned(self, array: jax.Array) -> jax.Array:
         """The tile's rows, with zeros for those of its neighbours."""
@@ -53,6 +55,25 @@ class Tile:
 
     def add(self, array: jax.Array, values: jax.Array) -> jax.Array:
         return self.write(array, self.read(array) + values)
+
+
+def read_block(array: jax.Array, corner: Sequence[Any], sizes: Sequence[int]) -> jax.Array:
+    """`lax.dynamic_slice` at a corner that is not negative."""
+    starts = [jnp.asarray(start, jnp.int32) for start in corner]
+    bits = lax.bitcast_convert_type(array, jnp.uint16) if _widened(array.dtype) else array
+    block = lax.dynamic_slice(bits, starts, sizes, allow_negative_indices=False)
+    return lax.bitcast_convert_type(block, array.dtype)
+
+
+def buffer_type(dtype: DTypeLike) -> DTypeLike:
+    """The type in which a loop should collect results of `dtype` with `Tile.write`."""
+    return jnp.float32 if _widened(dtype) else dtype
+
+
+def _widened(dtype: DTypeLike) -> bool:
+    """Whether XLA converts a whole array to read or write a slice of it, at every step."""
+    old = jax.__version_info__ < (0, 12)
+    return old and dtype == jnp.bfloat16 and jax.default_backend() == "cpu"
 
 
 def for_each_span(

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxaclnn
+from jaxaclnn import aclnn
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "jaxaclnn"
@@ -46,14 +47,13 @@ assert not {"jaxaclnn.demo", "optax", "tqdm", "tokenizers"} & set(sys.modules)
     subprocess.run([sys.executable, "-W", "error", "-c", program], check=True, cwd=ROOT)
 
 
-@pytest.mark.parametrize(
-    "name", [name for name in jaxaclnn.__all__ if ">>>" in getattr(jaxaclnn, name).__doc__]
-)
+PUBLIC = {name: getattr(module, name) for module in (jaxaclnn, aclnn) for name in module.__all__}
+
+
+@pytest.mark.parametrize("name", [name for name, x in PUBLIC.items() if ">>>" in x.__doc__])
 def test_docstring_example(name):
-    names = {"jax": jax, "jnp": jnp, "jaxaclnn": jaxaclnn}
-    example = doctest.DocTestParser().get_doctest(
-        getattr(jaxaclnn, name).__doc__, names, name, "", 0
-    )
+    names = {"jax": jax, "jnp": jnp, "jaxaclnn": jaxaclnn, "aclnn": aclnn}
+    example = doctest.DocTestParser().get_doctest(PUBLIC[name].__doc__, names, name, "", 0)
     assert doctest.DocTestRunner().run(example).failed == 0
 
 

@@ -87,6 +87,53 @@ def varlen_attention(
     >>> jaxaclnn.varlen_attention(q, q, v, [0, 2, 5], is_causal=True).ravel().tolist()
     [0.0, 0.5, 2.0, 2.5, 3.0]
     """
+    problem, operands = describe(
+        query,
+        key,
+        value,
+        cu_seqlens_q,
+        cu_seqlens_kv,
+        scale=scale,
+        is_causal=is_causal,
+        local_window_size=local_window_size,
+        align=align,
+        prefix_lengths=prefix_lengths,
+        mask=mask,
+        bias=bias,
+        alibi_slopes=alibi_slopes,
+        logit_softcap=logit_softcap,
+        sinks=sinks,
+        dropout_rate=dropout_rate,
+        dropout_key=dropout_key,
+        head_offset=head_offset,
+    )
+    return_lse = arguments.static_bool("return_lse", return_lse)
+    result, lse = vjp.attention(vjp.plan_for("varlen_attention", implementation), problem, operands)
+    return (result.out, lse) if return_lse else result.out
+
+
+def describe(
+    query: Any,
+    key: Any,
+    value: Any,
+    cu_seqlens_q: Any,
+    cu_seqlens_kv: Any,
+    *,
+    scale: Any = None,
+    is_causal: Any = False,
+    local_window_size: Any = None,
+    align: Any = None,
+    prefix_lengths: Any = None,
+    mask: Any = None,
+    bias: Any = None,
+    alibi_slopes: Any = None,
+    logit_softcap: Any = None,
+    sinks: Any = None,
+    dropout_rate: Any = 0.0,
+    dropout_key: Any = None,
+    head_offset: Any = 0,
+) -> tuple[Problem, Operands]:
+    """Checks `varlen_attention`'s arguments, for it and for the adapters."""
     query, key, value = checks.query_key_value(query, key, value)
     _, heads, depth = query.shape
     query_offsets = checks.offsets("cu_seqlens_q", cu_seqlens_q, len(query))
@@ -130,10 +177,7 @@ def varlen_attention(
         alibi_shift=checks.lengths(key_offsets - query_offsets) if shifted else None,
         **_dropout(dropout_rate, dropout_key, head_offset),
     )
-    operands = Operands(query, key, value, bias, alibi_slopes, sinks)
-    return_lse = arguments.static_bool("return_lse", return_lse)
-    result, lse = vjp.attention(vjp.plan_for("varlen_attention", implementation), problem, operands)
-    return (result.out, lse) if return_lse else result.out
+    return problem, Operands(query, key, value, bias, alibi_slopes, sinks)
 
 
 def _band(is_causal: Any, window: Any, align: Any, has_key_offsets: bool) -> Band:

@@ -38,11 +38,6 @@ def offsets(name: str, value: Any, total: int | None = None, entries: int | None
     start = "offsets that start with 0, such as [0, 3, 8] for lengths 3 and 5"
     require(values.size, name, "no entries", start)
     values = arguments.expect(name, values, values[0] == 0, start)
-    return ascending(name, values, total)
-
-
-def ascending(name: str, values: Indices, total: int | None) -> Indices:
-    """Checks that offsets never decrease and end within `total` rows, and makes traced ones so."""
     rising = "running totals of the lengths, which never decrease"
     values = arguments.expect(name, values, values[1:] >= values[:-1], rising)
     if total is not None:

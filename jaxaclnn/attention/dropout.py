@@ -22,7 +22,8 @@ def kept(problem: Problem, pairs: Pairs) -> jax.Array | None:
     if problem.dropout_seed is None or problem.head_offset is None:
         return None
     first, second = problem.dropout_seed[0], problem.dropout_seed[1]
-    row = (pairs.sequence, pairs.head + problem.head_offset, pairs.i)
+    owner = () if problem.shared_dropout else (pairs.sequence, pairs.head + problem.head_offset)
+    row = (*owner, pairs.i)
     # Rows and keys are hashed apart, leaving two multiplications a pair. A row has two words,
     # because among millions of rows some would share one and so drop the same keys.
     draw = (_hash(first, *row) ^ _hash(~second, pairs.j)) * _FIRST

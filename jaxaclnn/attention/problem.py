@@ -49,6 +49,7 @@ class Problem:
     alibi_root: bool = field(default=False, metadata=STATIC)
     keep_probability: float = field(default=1.0, metadata=STATIC)
     dropout_seed: jax.Array | None = None  # uint32 [2]
+    shared_dropout: bool = field(default=False, metadata=STATIC)  # by all sequences and heads
     head_offset: jax.Array | None = None
     keep_bits: jax.Array | None = None  # uint8: one bit a pair, in the "ragged" layout
 

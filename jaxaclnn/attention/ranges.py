@@ -24,9 +24,10 @@ def key_range(problem: Problem, sequence: jax.Array, i: jax.Array) -> tuple[jax.
 
 def _band_range(band: Band, sizes: Extent, i: jax.Array) -> tuple[jax.Array, jax.Array]:
     diagonal = i + (sizes.keys - sizes.queries) if band.bottom_right else i
-    return diagonal - _reach(band.before), diagonal + _reach(band.after) + 1
+    return diagonal - bounded_reach(band.before), diagonal + bounded_reach(band.after) + 1
 
 
-def _reach(keys: int | None) -> int:
+def bounded_reach(keys: int | None) -> int:
+    """A side of a band, cut to a size that hides the same keys and is safe in int32."""
     unbounded = 2 * MAX_ROWS
     return unbounded if keys is None else max(-unbounded, min(keys, unbounded))

@@ -1,10 +1,10 @@
 """Attention as the dense formula, with T x T scores. For reading and for checking back ends."""
 
+import functools
 from collections.abc import Collection
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jaxaclnn.attention import dropout, scores
 from jaxaclnn.attention.problem import Operands, Pairs, Problem, Result
@@ -12,12 +12,26 @@ from jaxaclnn.numerics import contract, finite_or
 
 
 def forward(problem: Problem, operands: Operands, tiles: object) -> Result:
-    pairs, seen, _ = _all_pairs(problem, operands)
-    result, _ = _formula(problem, _finite(operands))
+    pairs, seen, live = _all_pairs(problem, operands)
+    logits = jnp.where(seen, _logits(problem, pairs, _finite(operands)), -jnp.inf)
+    sinks = -jnp.inf if operands.sinks is None else operands.sinks[:, None, None]
+    sinks = jnp.broadcast_to(jnp.where(live, sinks, -jnp.inf), (*logits.shape[:2], 1))
+    logits = jnp.concatenate([logits, sinks], axis=-1)
+
+    row_max = logits.max(-1)
+    weights = jnp.exp(logits - scores.shift_for(row_max)[..., None])
+    row_sum = weights.sum(-1)
+    out = _mix(problem, pairs, weights[..., :-1], finite_or(operands.value, 0))
+    out *= scores.reciprocal(row_sum).T[..., None]
+
     query, key, value = (~jnp.isfinite(x).all(-1) for x in operands[:3])
-    bad_key = jnp.repeat(key | value, pairs.head.size // key.shape[1], axis=1)
+    bad_key = _for_each_head(key | value, pairs)
     spoiled = (seen & (query.T[:, :, None] | bad_key.T[:, None, :])).any(-1).T
-    return Result(*(_spoil(x, spoiled) for x in result))
+    return Result(
+        jnp.where(spoiled[..., None], jnp.nan, out).astype(operands.query.dtype),
+        jnp.where(spoiled, jnp.nan, row_max.T),
+        jnp.where(spoiled, jnp.nan, row_sum.T),
+    )
 
 
 def backward(
@@ -29,44 +43,35 @@ def backward(
     wanted: Collection[str],
     tiles: object,
 ) -> Operands:
-    def differentiable(operands: Operands) -> tuple[jax.Array, jax.Array]:
-        result, lse = _formula(problem, operands)
-        return result.out, lse
+    """The softmax's derivative is written out, since it must use the statistics it is given."""
+    pairs, seen, _ = _all_pairs(problem, operands)
+    finite = _finite(operands)
+    logits, to_operands = jax.vjp(functools.partial(_logits, problem, pairs), finite)
+    delta = scores.softmax_delta(result.out, d_out, d_lse)
+    normaliser = jnp.where(jnp.isfinite(delta), scores.reciprocal(result.row_sum), jnp.nan)
+    weights = jnp.exp(logits - scores.shift_for(result.row_max).T[..., None])
+    weights = jnp.where(seen, weights * normaliser.T[..., None], 0)
 
-    _, pull_back = jax.vjp(differentiable, _finite(operands))
-    (grads,) = pull_back((finite_or(d_out, 0), finite_or(d_lse, 0)))
-    spoiled = ~jnp.isfinite(d_out.sum(-1, dtype=jnp.float32) + d_lse + result.row_sum)
-    reached = _all_pairs(problem, operands)[1] & spoiled.T[:, :, None]
-    keys, key_heads, _ = operands.key.shape
-    bad_key = reached.any(1).reshape(key_heads, -1, keys).any(1).T
-    return grads._replace(
-        query=_spoil(grads.query, reached.any(2).T),
-        key=_spoil(grads.key, bad_key),
-        value=_spoil(grads.value, bad_key),
-    )
+    _, to_factors = jax.vjp(functools.partial(_mix, problem, pairs), weights, finite.value)
+    d_weights, d_value = to_factors(finite_or(d_out, 0).astype(jnp.float32))
+    (grads,) = to_operands(jnp.where(seen, weights * (d_weights - delta.T[..., None]), 0))
+    return grads._replace(value=d_value)
 
 
-def _formula(problem: Problem, operands: Operands) -> tuple[Result, jax.Array]:
-    """The result and its log-sum-exp, for finite query, key and value."""
-    pairs, seen, live = _all_pairs(problem, operands)
-    query = operands.query
-    key, value = (jnp.repeat(x, query.shape[1] // x.shape[1], axis=1) for x in operands[1:3])
-    logits = scores.logits(problem, operands, pairs, contract("qnd,knd->nqk", query, key))
-    sinks = -jnp.inf if operands.sinks is None else operands.sinks[:, None, None]
-    sinks = jnp.broadcast_to(jnp.where(live, sinks, -jnp.inf), (*logits.shape[:2], 1))
-    logits = jnp.concatenate([jnp.where(seen, logits, -jnp.inf), sinks], axis=-1)
+def _logits(problem: Problem, pairs: Pairs, operands: Operands) -> jax.Array:
+    dots = contract("qnd,knd->nqk", operands.query, _for_each_head(operands.key, pairs))
+    return scores.logits(problem, operands, pairs, dots)
 
-    row_max = lax.stop_gradient(logits.max(-1))
-    weights = jnp.exp(logits - scores.shift_for(row_max)[..., None])
-    row_sum = weights.sum(-1)
-    weights = weights[..., :-1]
+
+def _mix(problem: Problem, pairs: Pairs, weights: jax.Array, value: jax.Array) -> jax.Array:
     keep = dropout.kept(problem, pairs)
-    if keep is not None:
-        weights = jnp.where(keep, weights, 0)
-    out = contract("nqk,knd->nqd", weights.astype(value.dtype), value)
-    out *= scores.reciprocal(row_sum)[..., None] / problem.keep_probability
-    lse = row_max + jnp.log(jnp.where(row_sum == 0, 1, row_sum))
-    return Result(out.swapaxes(0, 1).astype(query.dtype), row_max.T, row_sum.T), lse.T
+    weights = weights if keep is None else jnp.where(keep, weights, 0)
+    mixed = contract("nqk,knd->qnd", weights.astype(value.dtype), _for_each_head(value, pairs))
+    return mixed / problem.keep_probability
+
+
+def _for_each_head(keys: jax.Array, pairs: Pairs) -> jax.Array:
+    return jnp.repeat(keys, pairs.head.size // keys.shape[1], axis=1)
 
 
 def _all_pairs(problem: Problem, operands: Operands) -> tuple[Pairs, jax.Array, jax.Array]:
@@ -81,10 +86,6 @@ def _all_pairs(problem: Problem, operands: Operands) -> tuple[Pairs, jax.Array, 
 
 
 def _finite(operands: Operands) -> Operands:
-    """0 x NaN is NaN, so the formula runs on finite numbers, and `_spoil` puts NaN back."""
+    """0 x NaN is NaN, so the formula runs on finite numbers, and NaN is put back after."""
     query, key, value = (finite_or(x, 0) for x in operands[:3])
     return operands._replace(query=query, key=key, value=value)
-
-
-def _spoil(x: jax.Array, rows: jax.Array) -> jax.Array:
-    return jnp.where(rows[..., None] if x.ndim == 3 else rows, jnp.nan, x)

@@ -64,5 +64,10 @@ def reciprocal(row_sum: jax.Array) -> jax.Array:
     return jnp.where(empty, 0, 1 / jnp.where(empty, 1, row_sum))
 
 
+def softmax_delta(out: jax.Array, d_out: jax.Array, d_lse: jax.Array) -> jax.Array:
+    """For each row, the term in `d_logits = weights * (d_weights - delta)`."""
+    return (d_out.astype(jnp.float32) * out.astype(jnp.float32)).sum(-1) - d_lse
+
+
 def _squashed(dots: jax.Array, scale: float, softcap: float) -> jax.Array:
     return jnp.tanh(dots * (scale / softcap))

@@ -19,7 +19,7 @@ class AttentionTiles:
     """
 
     shapes: tuple[tuple[int, int], ...]
-    overhead: int = 32
+    overhead: int = 16
 
     def __post_init__(self) -> None:
         sizes = arguments.indices("shapes", self.shapes)
@@ -36,6 +36,6 @@ class AttentionTiles:
 def default_tiles() -> AttentionTiles:
     """Tiles for the default platform; they affect speed and rounding only."""
     if jax.default_backend() == "cpu":
-        return AttentionTiles(((128, 256), (64, 64), (32, 32)))
+        return AttentionTiles(((256, 256), (96, 96), (64, 64), (32, 32)))
     # Each step of a loop costs an accelerator a launch, so tiles are large. Not measured.
     return AttentionTiles(((1024, 1024), (256, 256)), overhead=256)

@@ -130,5 +130,5 @@ def _sink_gradient(
     sinks: jax.Array, result: Result, d_out: jax.Array, d_lse: jax.Array
 ) -> jax.Array:
     share = jnp.exp(sinks[None] - result.row_max) / result.row_sum
-    delta = (d_out.astype(jnp.float32) * result.out.astype(jnp.float32)).sum(-1)
-    return jnp.where(result.row_sum == 0, 0, share * (d_lse - delta)).sum(0)
+    delta = scores.softmax_delta(result.out, d_out, d_lse)
+    return jnp.where(result.row_sum == 0, 0, -share * delta).sum(0)

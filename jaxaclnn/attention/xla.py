@@ -17,7 +17,7 @@ from jaxaclnn.attention.problem import Operands, Pairs, Problem, Result, extent
 from jaxaclnn.attention.ranges import key_range
 from jaxaclnn.attention.tiles import AttentionTiles
 from jaxaclnn.numerics import contract, finite_or
-from jaxaclnn.tiling import Tile, for_each_span, for_each_tile
+from jaxaclnn.tiling import Tile, buffer_type, for_each_span, for_each_tile
 from jaxaclnn.transforms import full
 
 Carry = TypeVar("Carry")
@@ -30,10 +30,10 @@ def forward(problem: Problem, operands: Operands, tiles: AttentionTiles) -> Resu
     def constant(shape: tuple[int, ...], fill: float, dtype: Any = jnp.float32) -> jax.Array:
         return full(shape, fill, dtype, like=query)
 
-    bad_values = ~jnp.isfinite(value).all(-1, keepdims=True)
+    bad_values = jnp.isnan((value.astype(jnp.float32) * 0).sum(-1, keepdims=True))
 
     def row_tile(sequence: jax.Array, rows: Tile, result: Result) -> Result:
-        q = _by_head(finite_or(rows.read(query), jnp.nan), key_heads)
+        q = finite_or(_by_head(rows.read(query), key_heads), jnp.nan)
 
         def key_tile(keys: Tile, pairs: Pairs, seen: jax.Array, state: Result) -> Result:
             k = jnp.where(keys.read(bad_values), jnp.nan, finite_or(keys.read(key), jnp.nan))
@@ -62,11 +62,12 @@ def forward(problem: Problem, operands: Operands, tiles: AttentionTiles) -> Resu
         return jax.tree.map(lambda old, new: rows.write(old, new.swapaxes(0, 1)), result, state)
 
     empty = Result(
-        constant((total, heads, width), 0, query.dtype),
+        constant((total, heads, width), 0, buffer_type(query.dtype)),
         constant((total, heads), -jnp.inf),
         constant((total, heads), 0),
     )
-    return _for_each_row_tile(problem, total, tiles, row_tile, empty)
+    result = _for_each_row_tile(problem, total, tiles, row_tile, empty)
+    return result._replace(out=result.out.astype(query.dtype))
 
 
 def backward(
@@ -81,11 +82,11 @@ def backward(
     """Recomputes each tile's weights from the row statistics. Sinks are left to the caller."""
     query, key, value = operands[:3]
     (total, heads, depth), key_heads = query.shape, key.shape[1]
+    deltas = scores.softmax_delta(result.out, d_out, d_lse)
 
     def row_tile(sequence: jax.Array, rows: Tile, grads: Operands) -> Operands:
-        q, dy = (_by_head(finite_or(rows.read(x), 0), key_heads) for x in (query, d_out))
-        products = rows.read(d_out).astype(jnp.float32) * rows.read(result.out).astype(jnp.float32)
-        delta = (products.sum(-1) - rows.read(d_lse)).T[..., None]
+        q, dy = (finite_or(_by_head(rows.read(x), key_heads), 0) for x in (query, d_out))
+        delta = rows.read(deltas).T[..., None]
         shift = scores.shift_for(rows.read(result.row_max)).T[..., None]
         normaliser = scores.reciprocal(rows.read(result.row_sum)).T[..., None]
         normaliser = jnp.where(jnp.isfinite(delta), normaliser, jnp.nan)
@@ -117,7 +118,7 @@ def backward(
         for name in ("key", "value", "bias", "slopes")
         if name in ("key", "value", *wanted)
     }
-    zeros = Operands(full(query.shape, 0, query.dtype, like=query), **summed)
+    zeros = Operands(full(query.shape, 0, buffer_type(query.dtype), like=query), **summed)
     return _for_each_row_tile(problem, total, tiles, row_tile, zeros)
 
 

@@ -1,4 +1,4 @@
-"""Moves rows between token order and expert order, with sums that repeat bit for bit."""
+"""Sums rows back into token order, the same way on every run."""
 
 import jax
 import jax.numpy as jnp
@@ -7,13 +7,6 @@ from jax import lax
 from jaxaclnn.moe.problem import Combine
 from jaxaclnn.tiling import Tile, for_each_span
 from jaxaclnn.transforms import full
-
-
-def take_rows(x: jax.Array, row_index: jax.Array) -> jax.Array:
-    """`x[row_index]`, with zeros where the index is outside `x`."""
-    if len(x) == 0:
-        return full((len(row_index), *x.shape[1:]), 0, x.dtype, like=(x, row_index))
-    return x.at[row_index].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
 def sum_rows(rows: jax.Array, combine: Combine, tile_size: int) -> jax.Array:

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 from jaxaclnn import arguments
 from jaxaclnn.arguments import ArrayInput
 from jaxaclnn.errors import require
-from jaxaclnn.moe.combine import sum_rows, take_rows
+from jaxaclnn.moe.combine import sum_rows
 from jaxaclnn.moe.problem import Combine
 from jaxaclnn.moe.tiles import default_tiles
+from jaxaclnn.numerics import take_rows
 from jaxaclnn.transforms import map_under_vmap, vary
 
 

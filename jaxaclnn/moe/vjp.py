@@ -9,10 +9,10 @@ import jax.numpy as jnp
 
 from jaxaclnn import dispatch
 from jaxaclnn.moe import reference, xla
-from jaxaclnn.moe.combine import take_rows
 from jaxaclnn.moe.problem import Combine, Problem, routed
 from jaxaclnn.moe.tiles import GroupedMatmulTiles, default_tiles
 from jaxaclnn.moe.weights import QuantizedWeights
+from jaxaclnn.numerics import take_rows
 from jaxaclnn.transforms import forbid_gradient, full, map_under_vmap, vary
 
 BACKENDS: dict[str, Any] = {"xla": xla, "reference": reference}

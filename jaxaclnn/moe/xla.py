@@ -17,7 +17,7 @@ from jaxaclnn.moe.problem import Problem
 from jaxaclnn.moe.tiles import GroupedMatmulTiles
 from jaxaclnn.moe.weights import Int4Weights, QuantizedWeights
 from jaxaclnn.numerics import ceil_div, contract
-from jaxaclnn.tiling import Tile, for_each_tile
+from jaxaclnn.tiling import Tile, for_each_tile, read_block
 from jaxaclnn.transforms import full
 
 
@@ -111,6 +111,6 @@ def _sum_over_slabs(term: Callable[[Any, int], Any], total: int, most: int) -> A
 
 def _slab(array: jax.Array, expert: jax.Array, start: Any, size: int, axis: int = 1) -> jax.Array:
     """`size` entries from `start` along `axis` of one expert's matrix."""
-    corner, sizes = [expert, jnp.int32(0), jnp.int32(0)], [1, *array.shape[1:]]
-    corner[axis], sizes[axis] = jnp.asarray(start, jnp.int32), size
-    return lax.dynamic_slice(array, corner, sizes, allow_negative_indices=False)[0]
+    corner, sizes = [expert, 0, 0], [1, *array.shape[1:]]
+    corner[axis], sizes[axis] = start, size
+    return read_block(array, corner, sizes)[0]

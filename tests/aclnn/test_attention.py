@@ -1,0 +1,291 @@
+"""CANN's attention operators on every back end, against NumPy float64 and worked examples."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jaxaclnn import aclnn
+from jaxaclnn.aclnn import flash_attention_unpadding_score_grad_v2 as backward
+from jaxaclnn.aclnn import flash_attention_varlen_score_v2 as forward
+from jaxaclnn.attention import tables
+from jaxaclnn.attention.problem import Pairs, Problem
+from tests.aclnn.attention_oracle import vendor
+from tests.attention.harness import SMALL_TILES, column, each_backend
+from tests.attention.oracle import draw
+from tests.support import (
+    TRANSFORMATIONS,
+    assert_close,
+    assert_transforms,
+    assert_trees_close,
+    scratch_bytes,
+)
+
+TRIANGLE = np.zeros((2048, 2048), bool)  # only the shapes of these two matter
+PREFIX = np.zeros((3072, 2048), np.uint8)
+
+
+def ends(q_lengths, kv_lengths):
+    return {"actual_seq_qlen": np.cumsum(q_lengths), "actual_seq_kvlen": np.cumsum(kv_lengths)}
+
+
+def both_ways(backend, arrays, traced, **static):
+    """The outputs, `jax.vjp`'s gradients, and then the explicit operator's."""
+    q, k, v, dy = arrays
+    options = {**traced, **static, "implementation": backend}
+
+    def attend(q, k, v, shift):
+        result = forward(q, k, v, **options | {"real_shift": shift})
+        return result.attention_out, result
+
+    _, pull_back, result = jax.vjp(attend, q, k, v, options.get("real_shift"), has_aux=True)
+    saved = {"softmax_max": result.softmax_max, "softmax_sum": result.softmax_sum}
+    explicit = backward(q, k, v, dy, attention_in=result.attention_out, **saved, **options)
+    return result, pull_back(dy), explicit
+
+
+def assert_matches(got, want):
+    result, (*by_grad, d_shift), explicit = got
+    assert_close(result.attention_out, want.out)
+    np.testing.assert_allclose(result.softmax_max, want.softmax_max, 1e-5, 1e-5)
+    np.testing.assert_allclose(result.softmax_sum, want.softmax_sum, 1e-5)
+    assert result.softmax_out.size == 0
+    assert_trees_close((by_grad, explicit[:3]), (want.dq, want.dk, want.dv) * 2)
+    assert explicit.dpse.shape == want.d_shift.shape and not explicit.dpse.any()
+    if d_shift is not None:
+        assert_close(d_shift, want.d_shift)
+
+
+@functools.cache
+def compiled(backend, **static):
+    return jax.jit(functools.partial(both_ways, backend, **static))
+
+
+# Each mode's token counts, and whether it wants no fewer keys than queries.
+MODES = {
+    0: ({"pre_tokens": 9, "next_tokens": 1}, False),
+    1: ({}, False),
+    2: ({}, False),
+    3: ({}, True),
+    4: ({"pre_tokens": 2, "next_tokens": 1}, True),
+    5: ({}, False),
+    6: ({}, False),
+    7: ({"pre_tokens": 30, "next_tokens": -1}, True),
+    8: ({"pre_tokens": 30, "next_tokens": 1}, True),
+}
+
+
+@each_backend
+@pytest.mark.parametrize("mode", MODES)
+@given(
+    lengths=st.lists(st.tuples(st.integers(0, 9), st.integers(0, 9)), min_size=1, max_size=3),
+    seed=st.integers(0, 999),
+)
+def test_sparse_modes_with_traced_lengths(backend, mode, lengths, seed):
+    rng, (tokens, tall) = np.random.default_rng(seed), MODES[mode]
+    sq, skv = np.array(lengths).T
+    skv = np.maximum(skv, sq + 1) if tall else skv
+    tail = (0, 3 - len(sq))
+    traced = {name: np.pad(totals, tail) for name, totals in ends(sq, skv).items()}
+    traced["prefix"] = np.pad(rng.integers(np.maximum(skv - sq, 0), skv + 1), tail)
+    dense = {0: (1, 1, 9, 9), 1: (28, 31), 5: (3, 4, 9, 9)}
+    traced["atten_mask"] = PREFIX if mode == 6 else TRIANGLE
+    if mode in dense:
+        traced["atten_mask"] = rng.random(dense[mode]) < 0.4
+    arrays = draw(rng, sq.tolist(), skv.tolist(), rows=(28, 31))
+    options = {"sparse_mode": mode, "scale_value": 0.5, **tokens}
+    got = compiled(backend, **options)(arrays, traced)
+    assert_matches(got, vendor(*arrays, **traced, **options))
+
+
+RAGGED, SQUARE = ([5, 9, 2], [7, 3, 10]), ([11, 4, 1],) * 2
+CAUSAL = {"atten_mask": TRIANGLE, "sparse_mode": 2}
+FORMS = {
+    "per_key": (RAGGED, {"real_shift": (4 * 20,), "pse_type": 0, "atten_mask": (9, 10)}),
+    "full": (RAGGED, {"real_shift": (4 * 82,), "atten_mask": (3, 1, 9, 10), "drop_mask": (48,)}),
+    "slopes": (RAGGED, {"real_shift": (4,), "pse_type": 2, "q_start_idx": [3, 99]}),
+    "roots": (RAGGED, {"real_shift": (3, 4), "pse_type": 3, "kv_start_idx": [2], **CAUSAL}),
+    "cut": (
+        ([4, 6], [9, 6]),
+        {"real_shift": (4,), "pse_type": 2, "q_start_idx": [7], "kv_start_idx": [2]}
+        | {"atten_mask": TRIANGLE, "sparse_mode": 8, "next_tokens": 0},
+    ),
+    "table": (SQUARE, {"real_shift": (3, 4, 1024, 11), **CAUSAL}),
+}
+
+
+@pytest.mark.parametrize(
+    ("backend", "traced"),
+    [(SMALL_TILES, False), (SMALL_TILES, True), ("reference", False)],
+    ids=["xla-known", "xla-traced", "reference"],
+)
+@pytest.mark.parametrize("form", FORMS)
+def test_forms_of_bias_mask_and_dropout(backend, traced, form, rng):
+    lengths, options = FORMS[form]
+    makers = {
+        "real_shift": lambda shape: rng.standard_normal(shape, "f4"),
+        "atten_mask": lambda shape: (rng.random(shape) < 0.4).astype("u1"),
+        "drop_mask": lambda shape: rng.integers(0, 256, shape, "u1"),
+    }
+    options = {k: makers[k](x) if isinstance(x, tuple) else x for k, x in options.items()}
+    options |= ends(*lengths) | {"scale_value": 0.4, "keep_prob": 0.6}
+    arrays = draw(rng, *lengths, rows=(17, 20))
+    dynamic = {k: x for k, x in options.items() if traced and not np.isscalar(x)}
+    static = {k: x for k, x in options.items() if k not in dynamic}
+    got = jax.jit(functools.partial(both_ways, backend, **static))(arrays, dynamic)
+    assert_matches(got, vendor(*arrays, **options))
+
+
+def test_a_table_reaches_rows_that_it_does_not_store(rng):
+    arrays = draw(rng, [1060, 50], heads=(1, 1), widths=(4, 4))
+    options = {"real_shift": rng.standard_normal((1, 1, 1024, 1060), "f4"), "pse_type": 0}
+    options |= ends([1060, 50], [1060, 50]) | CAUSAL
+    assert_matches(both_ways(None, arrays, {}, **options), vendor(*arrays, **options))
+
+    table = aclnn.compressed_bias(-0.1 * np.arange(1060, dtype="f4").reshape(1, 1, -1))
+    slopes = {"real_shift": np.float32([0.1]), "pse_type": 2}
+    got = forward(*arrays[:3], **options | {"real_shift": table}).attention_out
+    assert_close(got, vendor(*arrays, **options | slopes).out)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "options", "hidden"),
+    [
+        (([3], [5]), {"pre_tokens": 1, "next_tokens": 1}, "00111 00011 10001"),
+        (([3], [5]), {"sparse_mode": 2}, "01111 00111 00011"),
+        (([3], [5]), {"sparse_mode": 3}, "00011 00001 00000"),
+        (([3], [5]), {"sparse_mode": 4, "pre_tokens": 1, "next_tokens": 1}, "10001 11000 11100"),
+        (([3], [5]), {"sparse_mode": 6, "prefix": [4]}, "00001 00001 00000"),
+        (([3], [5]), {"sparse_mode": 2, "atten_mask": None}, "00000 00000 00000"),
+        (
+            ([3, 2], [3, 6]),
+            {"sparse_mode": 7, "pre_tokens": 6, "next_tokens": -2},
+            "011 001 000 000111 000011",
+        ),
+        (
+            ([3, 2], [4, 3]),
+            {"sparse_mode": 8, "pre_tokens": 4, "next_tokens": 1},
+            "0001 0000 0000 011 001",
+        ),
+    ],
+)
+def test_worked_masks(lengths, options, hidden):
+    sq, skv = lengths
+    mask = {0: np.zeros((3, 5), bool), 6: PREFIX}.get(options.get("sparse_mode", 0), TRIANGLE)
+    v = np.concatenate([np.eye(n, 6, dtype="f4") for n in skv])[:, None]
+    call = {"atten_mask": mask, **ends(sq, skv), **options, "implementation": "reference"}
+    out = np.asarray(forward(np.zeros((sum(sq), 1, 6), "f4"), v, v, **call).attention_out)
+    rows = zip(out[:, 0], np.repeat(skv, sq), strict=True)
+    assert " ".join("".join("01"[int(x == 0)] for x in row[:n]) for row, n in rows) == hidden
+
+
+ONES, KEYS, VALUES = column([1, 1, 1]), column([1, 2, 3]), column([10, 20, 40])
+EXAMPLE = {"scale_value": 0.5, **ends([3], [3]), **CAUSAL}
+DISTANCE = -np.abs(np.subtract(*np.indices((3, 3)))).astype("f4").ravel()
+
+
+@each_backend
+@pytest.mark.parametrize(
+    ("options", "sums", "out"),
+    [
+        ({}, [1.606531, 1.974410], [10, 16.224593, 28.266371]),
+        ({"real_shift": DISTANCE, "pse_type": 0}, [1.223130, 1.272917], [10, 18.175745, 35.320815]),
+        ({"real_shift": [1.0], "pse_type": 2}, [1.223130, 1.272917], [10, 18.175745, 35.320815]),
+        ({"real_shift": DISTANCE}, [1.367879, 1.503215], [10, 17.310586, 32.404513]),
+        ({"real_shift": [1.0], "pse_type": 3}, [1.223130, 1.312568], [10, 18.175745, 34.555914]),
+        (
+            {"drop_mask": [0x59, 1], "keep_prob": 0.5},
+            [1.606531, 1.974410],
+            [20, 32.449187, 44.244906],
+        ),
+    ],
+)
+def test_worked_numbers(backend, options, sums, out):
+    result = forward(ONES, KEYS, VALUES, **EXAMPLE, **options, implementation=backend)
+    assert_close(result.softmax_max[:, 0, 0], [0.5, 1, 1.5], 1e-6)
+    assert_close(result.softmax_sum[:, 0, 0], [1, *sums], 1e-6)
+    assert_close(result.attention_out, column(out), 1e-6)
+
+
+@each_backend
+def test_worked_gradients_and_a_block_of_keys_under_the_whole_rows_statistics(backend):
+    options = {**EXAMPLE, "implementation": backend, "softmax_layout": "TND"}
+    result = forward(ONES, KEYS, VALUES, **options)
+    options |= {"softmax_max": result[0], "softmax_sum": result[1], "attention_in": result[3]}
+    dq, dk, dv, _ = backward(ONES, KEYS, VALUES, ONES, **options)
+    assert_close(dq, column([0, 1.175019, 4.673156]))
+    assert_close(dk, column([-2.876748, -0.094679, 2.971427]))
+    assert_close(dv, column([1.563864, 0.929655, 0.506480]))
+    part = backward(ONES, KEYS[:2], VALUES[:2], ONES, **options | {"actual_seq_kvlen": [2]})
+    assert_trees_close(part[1:3], (dk[:2], dv[:2]))
+
+
+@each_backend
+def test_the_operator_pages_sample(backend):
+    x, zero = np.ones((256, 1, 128), "f2"), [0]
+    options = {"prefix": zero, "q_start_idx": zero, "kv_start_idx": zero, **ends([256], [256])}
+    options |= {"pre_tokens": 65536, "next_tokens": 65536, "scale_value": 0.088388, "head_num": 1}
+    mask = np.zeros((256, 256), "u1")
+    result = forward(x, x, x, atten_mask=mask, strict=True, implementation=backend, **options)
+    assert result.attention_out.dtype == x.dtype and (result.attention_out == 1).all()
+    assert_close(result.softmax_max, np.full((256, 1, 8), 11.313664))
+    assert (result.softmax_sum == 256).all()
+
+
+@pytest.mark.parametrize("transformation", TRANSFORMATIONS)
+def test_transformations(transformation, rng):
+    options = {"atten_mask": TRIANGLE, "sparse_mode": 8, "next_tokens": 2, "keep_prob": 0.5}
+
+    def step(arrays, traced):
+        result, _, explicit = both_ways(SMALL_TILES, arrays, traced, **options)
+        return result.attention_out, result.softmax_sum, explicit[:3]
+
+    examples, wanted = [], []
+    for totals in (np.int32([2, 5, 0]), np.int32([0, 3, 6])):
+        traced = {"actual_seq_qlen": totals, "actual_seq_kvlen": totals}
+        traced["drop_mask"] = rng.integers(0, 256, 9, "u1")
+        examples.append((draw(rng, [totals.max()], rows=(7, 7)), traced))
+        r = vendor(*examples[-1][0], **traced, **options)
+        wanted.append((r.out, r.softmax_sum, (r.dq, r.dk, r.dv)))
+    assert_transforms(transformation, step, examples, wanted)
+
+
+def test_the_statistics_raise_instead_of_giving_a_zero_gradient():
+    def total(q):
+        return forward(q, KEYS, VALUES, **EXAMPLE, implementation="reference").softmax_sum.sum()
+
+    with pytest.raises(NotImplementedError, match="no gradient"):
+        jax.grad(total)(ONES)
+
+
+def test_no_form_is_expanded_to_all_pairs():
+    tokens, longest = 2**16, 128
+    x = jax.ShapeDtypeStruct((tokens, 2, 8), "f4")
+    traced = {
+        "atten_mask": jax.ShapeDtypeStruct((longest, longest), bool),
+        "real_shift": jax.ShapeDtypeStruct((2 * tokens,), "f4"),
+        "drop_mask": jax.ShapeDtypeStruct((2 * tokens * longest // 8,), "u1"),
+        **dict.fromkeys(ends([], []), jax.ShapeDtypeStruct((512,), "i4")),
+    }
+    step = functools.partial(both_ways, SMALL_TILES)
+    assert scratch_bytes(step, (x,) * 4, traced) < 16 * 4 * x.size < tokens**2 / 8
+
+
+def test_drop_bits_past_2_to_the_32():
+    lengths, heads, (b, n, i, j) = [30001, 29999], 3, (1, 2, 29990, 12345)
+    bit = heads * lengths[0] ** 2 + (n * lengths[1] + i) * lengths[1] + j
+    assert bit > 2**32
+
+    @jax.jit
+    def read():
+        bits = (jnp.arange(bit // 8 + 1, dtype=jnp.int32) == bit // 8).astype(jnp.uint8) << bit % 8
+        offsets = jnp.cumsum(jnp.array([0, *lengths]))
+        head, keys = jnp.arange(heads)[:, None, None], j + jnp.arange(-9, 1)[None, None]
+        pairs = Pairs(jnp.int32(b), head, jnp.full((1, 1, 1), i), keys)
+        return tables.read_bits(Problem(offsets, offsets, 1.0), bits, pairs)
+
+    assert np.argwhere(read()).tolist() == [[n, 0, 9]]
