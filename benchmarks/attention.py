@@ -82,9 +82,8 @@ def against_peers(ask: Ask | None) -> None:
 
 def scaling() -> None:
     timing.heading("Attention's time follows the visible pairs (float32, forward)")
-    seconds = timing.race({str(n): timer(ours, MIXES["short"] * n) for n in (1, 10)})
-    detail = f"{seconds['10'] * 1e3:.0f} ms, {seconds['1'] * 1e3:.0f} ms"
-    timing.line("640 sequences against 64", seconds["10"] / seconds["1"], detail, most=12)
+    seconds = timing.race({n: timer(ours, MIXES["short"] * n) for n in (1, 10)})
+    timing.slowdown("time for 640 sequences over 64", seconds[10], seconds[1], most=12)
     windowed = functools.partial(ours, local_window_size=256)
     seconds = timing.race({"window": timer(windowed, [2**14]), "causal": timer(ours, [2**14])})
     label = "a window of 256 against causal, 16k tokens"
@@ -109,7 +108,7 @@ def size() -> None:
         (small, _), (large, scratch) = compile_for(4096, 8, dtype), compile_for(2**20, 2048, dtype)
         timing.line(f"{dtype}: scratch memory over q, k and v", scratch, "", most=4)
         label = f"{dtype}: compile time over that of 4,096 tokens in 8"
-        timing.line(label, large / small, f"{large:.1f} s, {small:.1f} s")
+        timing.slowdown(label, large, small)
 
 
 def main(ask: Ask | None) -> None:

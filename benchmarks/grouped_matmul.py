@@ -1,5 +1,8 @@
 """The W4A8 grouped matmul with its combine, at k 2048 and n 7168."""
 
+import functools
+import itertools
+import time
 from typing import Any
 
 import jax
@@ -14,7 +17,7 @@ K, N, EXPERTS, TOP = 2048, 7168, 16, 8
 
 
 def draw_weights(experts: int, groups: int = 1) -> jaxaclnn.Int4Weights:
-    words = jax.random.bits(jax.random.key(0), (experts, K, N // 8))
+    words = np.random.default_rng(0).integers(0, 2**32, (experts, K, N // 8), np.uint32)
     return jaxaclnn.Int4Weights.from_packed(words, jnp.full((experts, groups, N), 0.01))
 
 
@@ -40,12 +43,73 @@ def ragged(weights: Any, x: Any, sizes: Any, index: Any, x_scale: Any, routing: 
     return jax.ops.segment_sum(rows, index, len(x) // TOP)
 
 
-def main(ask: Ask | None) -> None:
-    timing.heading("W4A8 grouped matmul against lax.ragged_dot plus segment_sum, 16 experts")
-    weights = draw_weights(EXPERTS)
+def group_sizes(rows: int, routing: str) -> np.ndarray:
+    """Even, or skewed by Zipf's law: expert r is chosen in proportion to 1 / r."""
+    if routing == "even":
+        return np.full(EXPERTS, rows // EXPERTS)
+    popularity = 1 / np.arange(1, EXPERTS + 1)
+    return np.random.default_rng(0).multinomial(rows, popularity / popularity.sum())
+
+
+def against_peers(ask: Ask | None) -> None:
+    timing.heading("W4A8 grouped matmul with its combine, k 2048, n 7168, 16 experts")
+    weights, grouped = draw_weights(EXPERTS), draw_weights(EXPERTS, K // 128)
     unpacked = jax.jit(jaxaclnn.Int4Weights.unpack)(weights), weights.scale
+    int8_dot = functools.partial(jnp.dot, preferred_element_type=jnp.int32)
+    for rows, routing in itertools.product((64, 2048), ("even", "skewed")):
+        sizes = group_sizes(rows, routing)
+        arrays = draw_rows(sizes)
+        timers = {
+            "ours": timing.timer(ours, weights, *arrays),
+            "grouped": timing.timer(ours, grouped, *arrays),
+            "ragged": timing.timer(ragged, unpacked, *arrays),
+        }
+        if rows == 2048:
+            timers["dense"] = timing.timer(int8_dot, arrays[0], unpacked[0][0])
+        else:
+            timers["read"] = timing.timer(jnp.sum, weights.packed[sizes > 0])
+            if ask is not None:
+                timers["torch"] = functools.partial(
+                    ask, "int4_matmul", rows=sizes.tolist(), k=K, n=N
+                )
+        seconds, label = timing.race(timers), f"{rows} rows, {routing}"
+        own = seconds["ours"]
+        timing.speedup(f"{label}: ragged_dot plus segment_sum", own, seconds["ragged"], least=8)
+        if rows == 2048:
+            timing.speedup(f"{label}: one dense int8 dot", own, seconds["dense"], least=0.6)
+        else:
+            timing.slowdown(f"{label}: time over just reading the weights", own, seconds["read"])
+            if ask is not None:
+                timing.slowdown(f"{label}: time over torch's int4 matmul", own, seconds["torch"])
+        timing.slowdown(f"{label}: time with scale groups of 128", seconds["grouped"], own)
+
+
+def many_experts() -> None:
+    timing.heading("The grouped matmul with 256 experts against 8")
+    timers, compiling = {}, {}
+    for experts in (8, 256):
+        arrays = (
+            draw_weights(experts),
+            *draw_rows(np.bincount(np.arange(8) * (experts // 8), minlength=experts)),
+        )
+        jax.clear_caches()
+        start = time.perf_counter()
+        timers[experts] = timing.timer(ours, *arrays)
+        compiling[experts] = time.perf_counter() - start
+    seconds = timing.race(timers)
+    timing.slowdown("time for 8 rows", seconds[256], seconds[8], most=1.5)
+    timing.slowdown("compile time", compiling[256], compiling[8])
     for rows in (64, 2048):
-        arrays = draw_rows(np.full(EXPERTS, rows // EXPERTS))
-        timers = {"ours": timing.timer(ours, weights, *arrays)}
-        seconds = timing.race(timers | {"ragged": timing.timer(ragged, unpacked, *arrays)})
-        timing.speedup(f"{rows} rows", seconds["ours"], seconds["ragged"], least=5)
+        compiled = (
+            jax.jit(ours)
+            .lower(arrays[0], *draw_rows(np.bincount([0] * rows, minlength=256)))
+            .compile()
+        )
+        scratch, allowed = compiled.memory_analysis().temp_size_in_bytes, 2 * K * N + 4 * rows * N
+        label = f"{rows} rows: scratch over two experts plus the products"
+        timing.line(label, scratch / allowed, f"{scratch / 1e6:.0f} MB", most=1)
+
+
+def main(ask: Ask | None) -> None:
+    against_peers(ask)
+    many_experts()

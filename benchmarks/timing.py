@@ -39,12 +39,12 @@ def timer(function: Callable[..., Any], *arrays: Any) -> Timer:
     return run
 
 
-def race(timers: dict[str, Timer], rounds: int = 15, patience: float = 4.0) -> dict[str, float]:
+def race(timers: dict[Any, Timer], rounds: int = 15, patience: float = 4.0) -> dict[Any, float]:
     """Median seconds after a warm-up. Entrants take turns, so that a noisy spell hits them all.
 
     One that has used `patience` seconds stops after three rounds.
     """
-    samples: dict[str, list[float]] = {name: [] for name in timers}
+    samples: dict[Any, list[float]] = {name: [] for name in timers}
     for run in timers.values():
         run()
     for _ in range(rounds):
@@ -73,3 +73,7 @@ def line(
 
 def speedup(label: str, ours: float, theirs: float, least: float | None = None) -> None:
     line(label, theirs / ours, f"{ours * 1e3:.1f} ms, peer {theirs * 1e3:.1f} ms", least=least)
+
+
+def slowdown(label: str, seconds: float, base: float, most: float | None = None) -> None:
+    line(label, seconds / base, f"{seconds * 1e3:.1f} ms over {base * 1e3:.1f} ms", most=most)

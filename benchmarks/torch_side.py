@@ -48,6 +48,20 @@ def _attention(
     return lambda: [one(*tensors) for tensors in calls]
 
 
+def int4_matmul(rows: list[int], k: int, n: int) -> float:
+    return _seconds(_int4_matmul(tuple(rows), k, n))
+
+
+@functools.lru_cache(1)
+def _int4_matmul(rows: tuple[int, ...], k: int, n: int) -> Callable[[], Any]:
+    """One call an expert, with no combine: prepacked weights, bfloat16 rows, the largest groups."""
+    group, aten = 256, torch.ops.aten
+    packed = aten._convert_weight_to_int4pack_for_cpu(torch.randint(16, (n, k)).int(), 1)
+    scales = torch.rand(k // group, n, 2).bfloat16()
+    experts = [(torch.randn(m, k).bfloat16(), packed.clone()) for m in rows if m]
+    return lambda: [aten._weight_int4pack_mm_for_cpu(x, w, group, scales) for x, w in experts]
+
+
 @torch.inference_mode()
 def perplexity(model: str, paragraphs: list[str]) -> dict[str, Any]:
     """transformers in float32, one paragraph at a time."""

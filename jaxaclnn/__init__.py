@@ -22,6 +22,7 @@ from jaxaclnn.exchange.combine import combine_slots
 from jaxaclnn.layers.adapters import dot_product_attention, flax_attention
 from jaxaclnn.layers.experts import disaggregated_expert_layer, expert_layer, swiglu
 from jaxaclnn.moe.api import grouped_matmul, grouped_matmul_finalize_routing
+from jaxaclnn.moe.checkpoints import from_awq, from_compressed_tensors, from_gptq, from_vllm_ascend
 from jaxaclnn.moe.routing import Routing, gather_rows, route
 from jaxaclnn.moe.tiles import GroupedMatmulTiles
 from jaxaclnn.moe.weights import Int4Weights, Int8Weights, quantize_int4, quantize_int8
@@ -50,6 +51,10 @@ __all__ = [
     "explain",
     "ffn_to_attention",
     "flax_attention",
+    "from_awq",
+    "from_compressed_tensors",
+    "from_gptq",
+    "from_vllm_ascend",
     "gather_rows",
     "grouped_matmul",
     "grouped_matmul_finalize_routing",

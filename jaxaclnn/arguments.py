@@ -126,6 +126,8 @@ def static_int(name: str, value: Any, low: int | None = None, high: int | None =
     expected = "an integer"
     if low is not None:
         expected += f" of at least {low}" if high is None else f" from {low} to {high}"
+    if low is not None and low == high:
+        expected = str(low)
     _require_static(name, value, expected)
     try:
         number = operator.index(value)

@@ -6,17 +6,26 @@ from jaxaclnn.aclnn.attention import (
     flash_attention_unpadding_score_grad_v2,
     flash_attention_varlen_score_v2,
 )
+from jaxaclnn.aclnn.grouped_matmul import compensation_bias, grouped_matmul_finalize_routing
+from jaxaclnn.aclnn.mx_matmul import paired_scales, quant_batch_matmul_inplace_add
 from jaxaclnn.vendor.encodings import compressed_bias, pack_drop_mask, prefix_mask, triangle_mask
+from jaxaclnn.vendor.scale_words import decode_scale, encode_scale
 from jaxaclnn.vendor.statistics import statistics_to_token_major, statistics_to_vendor_order
 
 __all__ = [
     "AttentionGradients",
     "AttentionScore",
+    "compensation_bias",
     "compressed_bias",
+    "decode_scale",
+    "encode_scale",
     "flash_attention_unpadding_score_grad_v2",
     "flash_attention_varlen_score_v2",
+    "grouped_matmul_finalize_routing",
     "pack_drop_mask",
+    "paired_scales",
     "prefix_mask",
+    "quant_batch_matmul_inplace_add",
     "statistics_to_token_major",
     "statistics_to_vendor_order",
     "triangle_mask",

@@ -6,7 +6,7 @@ import json
 import sys
 from pathlib import Path
 
-from jaxaclnn.demo import DemoError
+from jaxaclnn.demo import STEPS, DemoError
 
 EXTRAS = ("optax", "tqdm", "huggingface_hub", "safetensors", "tokenizers")
 
@@ -45,7 +45,7 @@ def _parser() -> argparse.ArgumentParser:
         "ibm-granite/granite-3.1-1b-a400m-instruct from Hugging Face (2.7 GB)",
     )
     source.add_argument(
-        "--steps", type=_positive, default=300, help="training steps (default: %(default)s)"
+        "--steps", type=_positive, default=STEPS, help="training steps (default: %(default)s)"
     )
     parser.add_argument(
         "--text",

@@ -98,7 +98,7 @@ def grouped_matmul_finalize_routing(
     num_rows = arguments.static_int("num_rows", num_rows, 0, INT32_MAX - 1)
     index = arguments.indices("row_index", row_index)
     arguments.shape("row_index", index, m=len(x))
-    combine = Combine(index, row_factors("routing_weights", routing_weights, len(x)), num_rows)
+    combine = Combine(index, _row_factors("routing_weights", routing_weights, len(x)), num_rows)
     term = shared_term("shared", shared, shared_weight, shared_offset, (num_rows, weights.shape[2]))
     plan = vjp.plan_for("grouped_matmul_finalize_routing", implementation)
     return finalize_routing(plan, x, weights, group_sizes, x_scale, combine, term)
@@ -130,7 +130,7 @@ def shared_term(
     return SharedTerm(rows, weight, offset)
 
 
-def row_factors(name: str, value: Any, rows: int) -> jax.Array | None:
+def _row_factors(name: str, value: Any, rows: int) -> jax.Array | None:
     """An optional float32 for each row."""
     if value is None:
         return None
@@ -190,4 +190,4 @@ def _operands(x: Any, weights: Any, group_sizes: Any, x_scale: Any) -> tuple[Any
     arguments.shape("x", x, m=None, k=k)
     sizes = arguments.indices("group_sizes", group_sizes)
     arguments.shape("group_sizes", sizes, experts=experts)
-    return x, weights, sizes, row_factors("x_scale", x_scale, len(x))
+    return x, weights, sizes, _row_factors("x_scale", x_scale, len(x))

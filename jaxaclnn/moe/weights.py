@@ -1,5 +1,6 @@
 """Quantized expert weights, and the quantizers for weights and activations."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,6 +40,20 @@ class Int4Weights:
         arguments.shape("w", words, experts=None, k=None, n_over_8=None)
         experts, k, width = words.shape
         return cls(words, *_scale_and_offset(scale, offset, (experts, k, 8 * width)))
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["Int4Weights"]) -> "Int4Weights":
+        """Joins matrices side by side, such as a checkpoint's gate and up projections."""
+        typed = parts and all(isinstance(part, cls) for part in parts)
+        require(typed, "parts", [type(part).__name__ for part in parts], "some Int4Weights")
+        kinds = {(*part.shape[:2], part.scale.shape[1]) for part in parts}
+        require(len(kinds) == 1, "parts", f"(e, k, G) of {sorted(kinds)}", "them to agree")
+        whole = all(part.shape[2] % 8 == 0 for part in parts[:-1])
+        require(whole, "parts", [part.shape for part in parts], "columns in multiples of 8")
+        if any(part.offset is not None for part in parts):
+            offsets = (jnp.zeros_like(x.scale) if x.offset is None else x.offset for x in parts)
+            parts = [cls(x.packed, x.scale, y) for x, y in zip(parts, offsets, strict=True)]
+        return jax.tree.map(lambda *arrays: jnp.concatenate(arrays, axis=2), *parts)
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -89,7 +104,7 @@ class Int8Weights:
 
     def dequantize(self) -> jax.Array:
         """The real weights, as float32 [e, k, n]."""
-        return _dequantize(self.values, self.scale, self.offset)
+        return _dequantize(self.unpack(), self.scale, self.offset)
 
 
 QuantizedWeights = Int4Weights | Int8Weights
@@ -154,6 +169,7 @@ def checked(name: str, weights: Any) -> QuantizedWeights | jax.Array:
 def _scale_and_offset(
     scale: Any, offset: Any, logical: tuple[int, ...]
 ) -> tuple[jax.Array, jax.Array | None]:
+    """Checks both against the weights' (e, k, n)."""
     experts, k, n = logical
     scale = arguments.factors("scale", scale)
     arguments.shape("scale", scale, experts=experts, groups=None, n=n)

@@ -35,7 +35,7 @@ def mx_matmul_add(
     >>> jaxaclnn.mx_matmul_add(jnp.ones((1, 1)), x, x).tolist()
     [[161.0]]
     """
-    lhs, rhs = _operand("lhs", lhs), _operand("rhs", rhs)
+    lhs, rhs = checked_operand("lhs", lhs), checked_operand("rhs", rhs)
     arguments.shape("rhs", rhs.elements, k=lhs.shape[0], n=None)
     acc = arguments.array("acc", acc, (jnp.float32,))
     arguments.shape("acc", acc, m=lhs.shape[1], n=rhs.shape[1])
@@ -51,7 +51,8 @@ def matmul_add(backend: str, acc: jax.Array, lhs: MXArray, rhs: MXArray) -> jax.
     return acc + map_under_vmap(BACKENDS[backend].product, *operands)
 
 
-def _operand(name: str, x: Any) -> MXArray:
+def checked_operand(name: str, x: Any) -> MXArray:
+    """A matrix with blocks along axis 0."""
     x = checked(name, x)
     arguments.shape(name, x.elements, k=None, columns=None)
     require(x.axis == 0, name, f"blocks along axis {x.axis}", "axis 0, which the product sums over")

@@ -71,9 +71,11 @@ def test_a_nan_element_spoils_one_row(backend, rng):
     assert_product(mx_matmul_add(acc, lhs, rhs, implementation=backend), acc, lhs, rhs)
 
 
-def test_ordinary_data_with_zero_blocks_takes_the_fast_path(monkeypatch, rng):
+@pytest.mark.parametrize("bfloat16_units", [False, True])
+def test_ordinary_data_with_zero_blocks_takes_the_fast_path(bfloat16_units, monkeypatch, rng):
+    monkeypatch.setattr(xla, "_has_bfloat16_units", lambda: bfloat16_units)
     monkeypatch.setattr(xla, "block_product", lambda *_: jnp.nan)
-    x = rng.standard_normal((128, 4))
+    x = rng.standard_normal((1100, 4))
     x[32:64] = x[64:, 1] = 0
     lhs, rhs = oracle.quantize(x * 100), oracle.quantize(x * 1e-20, E5M2)
     assert_product(xla.product(lhs, rhs), np.zeros((4, 4)), lhs, rhs)
