@@ -1,7 +1,7 @@
 # Every target builds the virtual environment that it needs, under .venvs/.
 # PYTHON=path picks the interpreter; ARGS="..." goes to the program that the target runs.
 
-.PHONY: demo test test-oldest test-all lint bench compare-transformers clean
+.PHONY: demo test test-oldest test-peers test-all lint bench compare-transformers clean
 .DEFAULT_GOAL := demo
 
 PYTEST = -m pytest -q -n auto --maxprocesses 8 --dist loadfile
@@ -17,7 +17,10 @@ test-oldest: .venvs/oldest/ready
 	.venvs/oldest/bin/python -c 'import sys; assert sys.version_info[:2] == (3, 11), "needs Python 3.11"'
 	.venvs/oldest/bin/python $(PYTEST) -m "not slow" $(ARGS)
 
-test-all: test test-oldest
+test-peers: .venvs/peers/ready
+	.venvs/peers/bin/python -m pytest -q tests/peers $(ARGS)
+
+test-all: test test-oldest test-peers
 	.venvs/test/bin/python -m pytest -q -m slow
 
 lint: .venvs/test/ready
@@ -37,7 +40,7 @@ clean:
 .venvs/demo/ready: PACKAGES = -e ".[demo]"
 .venvs/test/ready: PACKAGES = -e ".[test,lint]"
 .venvs/oldest/ready: PACKAGES = -e ".[test]" jax==0.9.1 jaxlib==0.9.1 "tokenizers<1"
-.venvs/peers/ready: PACKAGES = torch==2.13.0 transformers
+.venvs/peers/ready: PACKAGES = -e ".[demo]" pytest hypothesis torch==2.13.0 transformers torchao compressed-tensors
 .venvs/oldest/ready .venvs/peers/ready: WHICH = --oldest
 .venvs/oldest/ready: override PYTHON =
 

@@ -10,12 +10,17 @@ import jax
 
 from benchmarks import peers, timing
 
-NAMES = ("attention", "grouped_matmul", "mx_matmul", "training", "exchange")
+NAMES = ("attention", "grouped_matmul", "mx_matmul", "exchange")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("name", nargs="?", choices=NAMES, help="run only this one")
+    parser.add_argument(
+        "name",
+        nargs="?",
+        choices=(*NAMES, "training"),
+        help="run only this one; training runs only if named",
+    )
     parser.add_argument("--peers", help="a Python that has torch; without it torch is left out")
     parser.add_argument("--no-banner", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -93,22 +92,21 @@ def scaling() -> None:
 def size() -> None:
     timing.heading("Attention at 2^20 tokens in 2,048 sequences, both passes (compiled, not run)")
 
-    def compile_for(tokens: int, sequences: int, dtype: str) -> tuple[float, float]:
+    def shapes(tokens: int, sequences: int, dtype: str = "float32") -> tuple[Any, ...]:
         x = jax.ShapeDtypeStruct((tokens, HEADS, SIZE), dtype)
-        offsets = jax.ShapeDtypeStruct((sequences + 1,), jnp.int32)
-        jax.clear_caches()
-        start = time.perf_counter()
-        compiled = jax.jit(with_backward(ours)).lower(x, x, x, offsets, x).compile()
-        seconds = time.perf_counter() - start
-        return seconds, compiled.memory_analysis().temp_size_in_bytes / (
-            3 * x.size * x.dtype.itemsize
-        )
+        return x, x, x, jax.ShapeDtypeStruct((sequences + 1,), jnp.int32), x
 
+    step = with_backward(ours)
     for dtype in ("float32", "bfloat16"):
-        (small, _), (large, scratch) = compile_for(4096, 8, dtype), compile_for(2**20, 2048, dtype)
-        timing.line(f"{dtype}: scratch memory over q, k and v", scratch, "", most=4)
-        label = f"{dtype}: compile time over that of 4,096 tokens in 8"
-        timing.slowdown(label, large, small)
+        arrays = x, *_ = shapes(2**20, 2048, dtype)
+        scratch = jax.jit(step).lower(*arrays).compile().memory_analysis().temp_size_in_bytes
+        ratio = scratch / (3 * x.size * x.dtype.itemsize)
+        timing.line(f"{dtype}: scratch memory over q, k and v", ratio, "", most=4)
+    sizes = {"large": shapes(2**20, 2048), "small": shapes(4096, 8)}
+    seconds = timing.race({name: timing.compiler(step, *arrays) for name, arrays in sizes.items()})
+    timing.slowdown(
+        "compile time over that of 4,096 tokens in 8", seconds["large"], seconds["small"]
+    )
 
 
 def main(ask: Ask | None) -> None:

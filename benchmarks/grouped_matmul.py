@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import time
 from typing import Any
 
 import jax
@@ -86,23 +85,18 @@ def against_peers(ask: Ask | None) -> None:
 
 def many_experts() -> None:
     timing.heading("The grouped matmul with 256 experts against 8")
-    timers, compiling = {}, {}
+    calls = {}
     for experts in (8, 256):
-        arrays = (
-            draw_weights(experts),
-            *draw_rows(np.bincount(np.arange(8) * (experts // 8), minlength=experts)),
-        )
-        jax.clear_caches()
-        start = time.perf_counter()
-        timers[experts] = timing.timer(ours, *arrays)
-        compiling[experts] = time.perf_counter() - start
-    seconds = timing.race(timers)
+        sizes = np.bincount(np.arange(8) * (experts // 8), minlength=experts)
+        calls[experts] = jax.block_until_ready((draw_weights(experts), *draw_rows(sizes)))
+    seconds = timing.race({e: timing.timer(ours, *arrays) for e, arrays in calls.items()})
+    compiling = timing.race({e: timing.compiler(ours, *arrays) for e, arrays in calls.items()})
     timing.slowdown("time for 8 rows", seconds[256], seconds[8], most=1.5)
     timing.slowdown("compile time", compiling[256], compiling[8])
     for rows in (64, 2048):
         compiled = (
             jax.jit(ours)
-            .lower(arrays[0], *draw_rows(np.bincount([0] * rows, minlength=256)))
+            .lower(calls[256][0], *draw_rows(np.bincount([0] * rows, minlength=256)))
             .compile()
         )
         scratch, allowed = compiled.memory_analysis().temp_size_in_bytes, 2 * K * N + 4 * rows * N

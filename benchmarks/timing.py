@@ -39,6 +39,18 @@ def timer(function: Callable[..., Any], *arrays: Any) -> Timer:
     return run
 
 
+def compiler(function: Callable[..., Any], *arrays: Any) -> Timer:
+    """Times tracing and compiling `function`, from empty caches."""
+
+    def run() -> float:
+        jax.clear_caches()
+        start = time.perf_counter()
+        jax.jit(function).lower(*arrays).compile()
+        return time.perf_counter() - start
+
+    return run
+
+
 def race(timers: dict[Any, Timer], rounds: int = 15, patience: float = 4.0) -> dict[Any, float]:
     """Median seconds after a warm-up. Entrants take turns, so that a noisy spell hits them all.
 
@@ -63,11 +75,9 @@ def line(
     label: str, ratio: float, detail: str, *, least: float | None = None, most: float | None = None
 ) -> None:
     """Prints a ratio, with its target if it has one."""
-    verdict = ""
-    if least is not None:
-        verdict = f"target >= {least:g}: {'met' if ratio >= least else 'MISSED'}"
-    if most is not None:
-        verdict = f"target <= {most:g}: {'met' if ratio <= most else 'MISSED'}"
+    bounds = [f"{sign} {bound:g}" for sign, bound in ((">=", least), ("<=", most)) if bound]
+    met = (least or 0) <= ratio <= (most or ratio)
+    verdict = f"target {' and '.join(bounds)}: {'met' if met else 'MISSED'}" if bounds else ""
     print(f"  {label:<58}{ratio:7.2f}x  {detail:<28}{verdict}".rstrip(), flush=True)
 
 

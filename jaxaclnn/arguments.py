@@ -53,9 +53,11 @@ def raw_array(name: str, value: Any) -> Any:
 def array(name: str, value: Any, dtypes: Sequence[DTypeLike] = FLOATS) -> jax.Array:
     """`value` as a JAX array of one of `dtypes`."""
     result = raw_array(name, value)
-    dtype = jax.dtypes.canonicalize_dtype(result.dtype)
-    if isinstance(value, list | tuple) and jnp.float32 in dtypes and result.dtype.kind in "if":
-        dtype = dtype if dtype in dtypes else np.dtype(np.float32)  # Python numbers have no width
+    dtype = result.dtype
+    if isinstance(value, list | tuple) and dtype.kind in "if" and dtype not in dtypes:
+        dtype = _type_for_numbers(result, dtypes)
+    elif dtype.kind == "f":  # JAX would narrow integers too, but they could wrap
+        dtype = jax.dtypes.canonicalize_dtype(dtype)
     names = " or ".join(np.dtype(allowed).name for allowed in dtypes)
     require(dtype in dtypes, name, f"dtype {result.dtype}", names)
     return jnp.asarray(result, dtype)
@@ -158,6 +160,17 @@ def one_of(name: str, value: Any, options: Sequence[str | None]) -> None:
     """Checks a named option."""
     valid = isinstance(value, str | None) and value in options
     require(valid, name, repr(value), " or ".join(map(repr, options)))
+
+
+def _type_for_numbers(numbers: Any, dtypes: Sequence[DTypeLike]) -> np.dtype:
+    """Python's numbers have no width: float32 if allowed, else an integer type that holds them."""
+    if jnp.float32 in dtypes:
+        return np.dtype(np.float32)
+    if isinstance(numbers, np.ndarray) and numbers.dtype.kind == "i":
+        for dtype in map(np.dtype, dtypes):
+            if dtype.kind in "iu" and (numbers.astype(dtype) == numbers).all():
+                return dtype
+    return numbers.dtype
 
 
 def _require_static(name: str, value: Any, expected: str) -> None:

@@ -242,10 +242,6 @@ def _dropout(drop_mask: Any, keep_prob: Any, sequences: Sequences, heads: int) -
     require(0 < keep_prob <= 1, "keep_prob", keep_prob, "a number in (0, 1]")
     if drop_mask is None:
         return {}
-    if isinstance(drop_mask, list | tuple):
-        octets = arguments.indices("drop_mask", drop_mask)
-        octets = arguments.expect("drop_mask", octets, octets >> 8 == 0, "bytes, 0 to 255")
-        drop_mask = octets.astype(np.uint8)
     bits = arguments.array("drop_mask", drop_mask, (jnp.uint8,))
     arguments.shape("drop_mask", bits, bytes=None)
     got = f"{bits.size} bytes"

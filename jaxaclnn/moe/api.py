@@ -181,7 +181,7 @@ def _operands(x: Any, weights: Any, group_sizes: Any, x_scale: Any) -> tuple[Any
     if isinstance(weights, QuantizedWeights):
         dtype = arguments.raw_array("x", x).dtype
         hint = "int8, because the weights are quantized; quantize_int8 gives it and its x_scale"
-        require(dtype == jnp.int8, "x", f"dtype {dtype}", hint)
+        require(not jnp.issubdtype(dtype, jnp.floating), "x", f"dtype {dtype}", hint)
         require_exact_sums("weights", weights)
         x = arguments.array("x", x, (jnp.int8,))
     else:

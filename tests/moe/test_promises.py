@@ -142,6 +142,7 @@ GOOD = {
     [
         ("x", np.ones((4, 6), "f4")),
         ("x", np.ones((4, 5), "i1")),
+        ("x", [[128] * 6] * 4),
         ("weights", np.ones((2, 6, 1), "i4")),
         ("weights", np.ones((6, 8), "f4")),
         ("weights", Int4Weights(np.ones((2, 6, 2), "i4"), np.ones((2, 1, 8), "f4"))),

@@ -119,7 +119,7 @@ def by_expert(columns, scales):
 class TestKnownValues:
     def test_worked_example(self, backend):
         out = grouped_matmul_finalize_routing(
-            np.array([[1, 2], [3, 4], [-128, 127], [9, 9]], "i1"),
+            [[1, 2], [3, 4], [-128, 127], [9, 9]],
             by_expert([[1, 1], [7, 7], [2, -1]], [1, 1, 0.5]),
             [2, 0, 1],
             [2, 0, 2, 1],

@@ -58,6 +58,8 @@ def test_refusals():
     words = np.zeros((2, 6, 1), "i4")
     for name, arguments in [
         ("w", (words.astype("i1"), np.ones((2, 1, 8)))),
+        ("w", (words.astype("i8") + 2**32, np.ones((2, 1, 8)))),
+        ("w", ([[[2**32]]], np.ones((1, 1, 8)))),
         ("scale", (words, np.ones((2, 8)))),
         ("scale", (words, np.ones((2, 4, 8)))),
         ("scale", (words, np.ones((2, 1, 8), np.int64))),

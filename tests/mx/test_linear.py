@@ -1,5 +1,7 @@
 """The MXFP8 linear layer, and summing its weight gradients over micro-batches."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -45,9 +47,13 @@ def test_micro_batches_sum_into_one_donated_buffer(backend, rng):
         leftovers = jax.lax.map(lambda batch: jax.grad(loss)(w, *batch), (xs, dys))
         return jax.freeze(ref), leftovers
 
+    compiled = accumulate.lower(start, w, xs, dys).compile()
+    assert compiled.memory_analysis().alias_size_in_bytes == start.nbytes
+    assert not re.search(r"f32\[64,48\]\S* copy\(", compiled.as_text())
+
     buffer = jnp.array(start)
     address = buffer.unsafe_buffer_pointer()
-    total, leftovers = accumulate(buffer, w, xs, dys)
+    total, leftovers = compiled(buffer, w, xs, dys)
     parts = (product(x.reshape(40, 64), dy.reshape(40, 48)) for x, dy in zip(xs, dys, strict=True))
     assert_close(total, start + sum(parts))
     assert total.unsafe_buffer_pointer() == address and not leftovers.any()

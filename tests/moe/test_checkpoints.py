@@ -1,0 +1,106 @@
+"""The converters, against packers written from each format's description."""
+
+import numpy as np
+import pytest
+
+import jaxaclnn
+from jaxaclnn import Int4Weights, from_awq, from_compressed_tensors, from_gptq, from_vllm_ascend
+from tests.moe.oracle import pack
+from tests.support import assert_close, f64, refused
+
+
+def per_row(by_group, k):
+    return np.repeat(f64(by_group), k // len(by_group), 0)
+
+
+def draw(rng, layout, k=48, n=16, groups=3):
+    """One expert's tensors as `layout` stores them, and its real weights [k, n]."""
+    u, z = rng.integers(0, 16, (k, n)), rng.integers(1, 16, (groups, n))
+    scale = (0.1 + rng.random((groups, n))).astype("f2")
+    if layout.startswith("compressed"):
+        tensors = {"weight_packed": pack(u.T), "weight_scale": scale.T, "weight_shape": [n, k]}
+        if layout == "compressed_asymmetric":
+            tensors["weight_zero_point"] = pack(z).T
+        else:
+            z[:] = 8
+    elif layout.startswith("gptq"):
+        tensors = {"qweight": pack(u.T).T, "qzeros": pack(z - (layout == "gptq")), "scales": scale}
+        tensors["g_idx"] = np.arange(k) // (k // groups)
+    elif layout == "awq":
+        order = (np.arange(n).reshape(-1, 8)[:, [0, 2, 4, 6, 1, 3, 5, 7]]).ravel()
+        tensors = {"qweight": pack(u[:, order]), "qzeros": pack(z[:, order]), "scales": scale}
+    else:
+        z[:], first = 8, rng.random((n, 1), "f4")
+        weight = pack(u - 8).view("i1").T if layout == "ascend_packed" else (u - 8).astype("i1").T
+        tensors = {"weight": weight, "weight_scale": first, "weight_scale_second": scale.T}
+        tensors |= {"weight_offset": 0 * first, "scale_bias": np.ones((n, 16))}
+        scale = (first.T * scale).astype("f2")
+    return tensors, (u - per_row(z, k)) * per_row(scale, k)
+
+
+CONVERTERS = {
+    "compressed": from_compressed_tensors,
+    "compressed_asymmetric": from_compressed_tensors,
+    "gptq": from_gptq,
+    "gptq_v2": lambda experts: from_gptq(experts, checkpoint_format="gptq_v2"),
+    "awq": from_awq,
+    "ascend_packed": from_vllm_ascend,
+    "ascend_bytes": from_vllm_ascend,
+}
+
+
+@pytest.mark.parametrize("layout", CONVERTERS)
+@pytest.mark.parametrize("groups", [1, 3])
+def test_real_weights_survive(layout, groups, rng):
+    experts, real = zip(*(draw(rng, layout, groups=groups) for _ in range(2)), strict=True)
+    weights, x = CONVERTERS[layout](experts), rng.integers(-128, 128, (2, 48), "i1")
+    assert_close(weights.dequantize(), real, 1e-7)
+    assert (weights.offset is None) == layout.endswith(("compressed", "packed", "bytes"))
+    assert_close(jaxaclnn.grouped_matmul(x, weights, [1, 1]), np.einsum("ek,ekn->en", f64(x), real))
+
+
+def test_joining_gate_and_up(rng):
+    (gate, first), (up, second) = draw(rng, "compressed"), draw(rng, "awq", n=8)
+    parts = [from_compressed_tensors([gate]), from_awq([up])]
+    assert_close(Int4Weights.concatenate(parts).dequantize(), [np.hstack([first, second])], 1e-7)
+    with refused("parts"):
+        Int4Weights.concatenate([parts[0], from_awq([up, up])])
+
+
+@pytest.mark.parametrize(
+    ("layout", "name", "change"),
+    [
+        ("gptq", "experts", {"g_idx": np.arange(48) % 3}),
+        ("gptq", "experts", {"bias": np.ones(16)}),
+        ("gptq", "qzeros", {"qzeros": np.ones((3, 4), "i4"), "qweight": np.ones((12, 16), "i4")}),
+        ("awq", "qweight", {"qweight": np.ones((6, 16), "i4")}),
+        ("awq", "experts", {"qweight": np.ones((40, 2), "i4")}),
+        ("compressed", "weight_packed", {"weight_packed": np.ones((16, 12), "i4")}),
+        ("compressed", "weight_packed", {"weight_packed": np.ones((16, 6), "u1")}),
+        ("compressed", "weight_scale", {"weight_scale": np.ones((2, 3))}),
+        ("compressed", "experts", {"weight_g_idx": np.arange(48)[::-1] // 16}),
+        ("ascend_bytes", "weight", {"weight": np.full((16, 48), 9, "i1")}),
+        ("ascend_packed", "weight_offset", {"weight_offset": np.ones((16, 1))}),
+    ],
+)
+def test_what_cannot_be_held_is_refused(layout, name, change, rng):
+    with refused(name):
+        CONVERTERS[layout]([draw(rng, layout)[0] | change])
+
+
+def test_shapes_that_may_hide_a_short_last_group_need_the_group_size(rng):
+    tensors, real = draw(rng, "compressed", groups=2)  # 24 + 24, or 32 + 16
+    with refused("group_size", 161001):
+        from_compressed_tensors([tensors])
+    with refused("group_size"):
+        from_compressed_tensors([tensors], group_size=32)
+    assert_close(from_compressed_tensors([tensors], group_size=24).dequantize(), [real])
+
+
+def test_other_mistakes(rng):
+    tensors, smaller = draw(rng, "awq")[0], draw(rng, "awq", n=8)[0]
+    for experts in (tensors, [], [tensors, smaller]):
+        with refused("experts"):
+            from_awq(experts)
+    with refused("weight_shape", 161001):
+        from_compressed_tensors([tensors])
