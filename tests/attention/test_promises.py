@@ -1,5 +1,7 @@
 """The promises that every back end keeps, for attention."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -184,8 +186,34 @@ def test_memory_is_linear_and_the_program_does_not_grow():
     small, large = shapes(4096, 8), shapes(2**20, 2048)
     assert large[0].size > 2**31
     assert scratch_bytes(step, *large) <= 4 * 3 * 2 * large[0].size
-    lines = [jax.jit(step).lower(*each).as_text().count("\n") for each in (small, large)]
-    assert lines[0] == lines[1]
+    programs = [jax.jit(step).lower(*each).as_text() for each in (small, large)]
+    assert programs[0].count("\n") == programs[1].count("\n")
+    # Nothing is flattened, so no index is larger than a row's number.
+    assert max(map(int, re.findall(r"(\d+)x", programs[1]))) == 2**20
+
+
+@pytest.mark.slow
+def test_a_sequence_past_element_2_to_the_31_equals_itself_alone(rng):
+    last, k = (rng.standard_normal((512, n, 128)).astype(jnp.bfloat16) for n in (32, 1))
+    large = jax.jit(lambda x: jnp.pad(x, ((2**19, 0), (0, 0), (0, 0))))(last)
+    spread, only_last = np.arange(1026) * 512, [0] * 1025 + [512]
+    options = {"is_causal": True, "align": "top_left"}
+
+    @jax.jit
+    def as_queries(q, cu_q, cu_kv):
+        out, pull_back = jax.vjp(
+            lambda q, k: varlen_attention(q, k, k, cu_q, cu_kv, **options), q, k
+        )
+        dq, dk = pull_back(q)
+        return out[-512:], dq[-512:], dk
+
+    @jax.jit
+    def as_keys(k, cu_q, cu_kv):
+        return varlen_attention(last, k, k, cu_q, cu_kv, **options)
+
+    alone = (last, [0, 512], [0, 512])
+    assert_same_bits(as_queries(large, spread, np.array(only_last)), as_queries(*alone))
+    assert_same_bits(as_keys(large, np.array(only_last), spread), as_keys(*alone))
 
 
 def test_a_checkpoint_policy_can_keep_the_forward_pass(rng):
