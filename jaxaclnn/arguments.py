@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -61,6 +61,16 @@ def array(name: str, value: Any, dtypes: Sequence[DTypeLike] = FLOATS) -> jax.Ar
     names = " or ".join(np.dtype(allowed).name for allowed in dtypes)
     require(dtype in dtypes, name, f"dtype {result.dtype}", names)
     return jnp.asarray(result, dtype)
+
+
+def data(name: str, value: Any) -> jax.Array:
+    """An array of any type that is only moved. Integers that JAX would wrap are refused."""
+    result = raw_array(name, value)
+    narrowed = jax.dtypes.canonicalize_dtype(result.dtype)
+    if result.dtype.kind in "iu" and narrowed != result.dtype:
+        fits = (result.astype(narrowed) == result).all()
+        require(fits, name, f"values beyond {narrowed}", "them to fit, or jax_enable_x64")
+    return jnp.asarray(result)
 
 
 def factors(name: str, value: Any) -> jax.Array:
@@ -154,6 +164,16 @@ def static_bool(name: str, value: Any) -> bool:
     _require_static(name, value, "True or False")
     require(np.ndim(value) == 0 and value in (True, False), name, repr(value), "True or False")
     return bool(value)
+
+
+def items(name: str, value: Any, kind: type, expected: str) -> list[Any]:
+    """A sequence or iterator that is not empty and holds only `kind`, as a list."""
+    if value is None:
+        raise missing(name, expected)
+    listed = list(value) if isinstance(value, Iterable) else []
+    valid = listed and all(isinstance(item, kind) for item in listed)
+    require(valid, name, type(value).__name__, expected)
+    return listed
 
 
 def one_of(name: str, value: Any, options: Sequence[str | None]) -> None:

@@ -39,7 +39,7 @@ def assert_same_bits(got, want):
 @contextlib.contextmanager
 def refused(name, code=161002):
     """Expects an `AclnnError` that names the argument, what came and what is expected."""
-    with pytest.raises(AclnnError, match=rf"(?s)^{name}\S*: got .+, expected .+") as caught:
+    with pytest.raises(AclnnError, match=rf"(?s)^{name}(\.\w+)?: got .+, expected .+") as caught:
         yield
     assert caught.value.code == code
 

@@ -234,7 +234,7 @@ def _describe(**given: Any) -> tuple[Problem, Operands]:
             bias, fields["bias_layout"] = shifts.bias(shift, mode, sequences, query, key)
             operands = operands._replace(bias=bias)
             fields["bias_scale"] = scale if pse_type == 1 else 1.0
-    return Problem(sequences.query_offsets, sequences.key_offsets, scale, **fields), operands
+    return Problem(sequences.checked_offsets, sequences.key_offsets, scale, **fields), operands
 
 
 def _dropout(drop_mask: Any, keep_prob: Any, sequences: Sequences, heads: int) -> dict[str, Any]:

@@ -89,7 +89,7 @@ def grouped_matmul_finalize_routing(
     sizes = arguments.indices("group_list", group_list)
     arguments.shape("group_list", sizes, experts=experts)
     if arguments.static_int("group_list_type", group_list_type, 0, 1) == 0:
-        sizes = jnp.diff(jnp.pad(jnp.maximum(sizes, 0), (1, 0)))
+        sizes = jnp.diff(jax.lax.cummax(jnp.pad(sizes, (1, 0))))  # a decrease is an empty group
     rows = (
         0 if output_bs is None else arguments.static_int("output_bs", output_bs, 0, INT32_MAX - 1)
     )

@@ -99,7 +99,7 @@ def pack(
     >>> rows.tolist(), offsets.tolist()
     ([1, 2, 3, 0], [0, 2, 3])
     """
-    padded = jnp.asarray(arguments.raw_array("padded", padded))
+    padded = arguments.data("padded", padded)
     require(padded.ndim > 1, "padded", f"shape {padded.shape}", "[batch, length, ...]")
     batch, longest = padded.shape[:2]
     total = batch * longest if num_tokens is None else num_tokens
@@ -119,7 +119,7 @@ def unpack(packed: ArrayInput, offsets: ArrayInput, max_length: int) -> jax.Arra
     >>> jaxaclnn.unpack([1, 2, 3, 9], [0, 2, 3], 2).tolist()
     [[1, 2], [3, 0]]
     """
-    packed = jnp.asarray(arguments.raw_array("packed", packed))
+    packed = arguments.data("packed", packed)
     require(packed.ndim > 0, "packed", "a scalar", "[tokens, ...]")
     longest = arguments.static_int("max_length", max_length, 0)
     bounds = checks.offsets("offsets", offsets, len(packed))

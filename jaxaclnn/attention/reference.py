@@ -13,7 +13,7 @@ from jaxaclnn.numerics import contract, finite_or
 
 def forward(problem: Problem, operands: Operands, tiles: object) -> Result:
     pairs, seen, live = _all_pairs(problem, operands)
-    logits = jnp.where(seen, _logits(problem, pairs, _finite(operands)), -jnp.inf)
+    logits = jnp.where(seen, _logits(problem, pairs, seen, _finite(operands)), -jnp.inf)
     sinks = -jnp.inf if operands.sinks is None else operands.sinks[:, None, None]
     sinks = jnp.broadcast_to(jnp.where(live, sinks, -jnp.inf), (*logits.shape[:2], 1))
     logits = jnp.concatenate([logits, sinks], axis=-1)
@@ -46,7 +46,7 @@ def backward(
     """The softmax's derivative is written out, since it must use the statistics it is given."""
     pairs, seen, _ = _all_pairs(problem, operands)
     finite = _finite(operands)
-    logits, to_operands = jax.vjp(functools.partial(_logits, problem, pairs), finite)
+    logits, to_operands = jax.vjp(functools.partial(_logits, problem, pairs, seen), finite)
     delta = scores.softmax_delta(result.out, d_out, d_lse)
     normaliser = jnp.where(jnp.isfinite(delta), scores.reciprocal(result.row_sum), jnp.nan)
     weights = jnp.exp(logits - scores.shift_for(result.row_max).T[..., None])
@@ -58,9 +58,9 @@ def backward(
     return grads._replace(value=d_value)
 
 
-def _logits(problem: Problem, pairs: Pairs, operands: Operands) -> jax.Array:
+def _logits(problem: Problem, pairs: Pairs, seen: jax.Array, operands: Operands) -> jax.Array:
     dots = contract("qnd,knd->nqk", operands.query, _for_each_head(operands.key, pairs))
-    return scores.logits(problem, operands, pairs, dots)
+    return scores.logits(problem, operands, pairs, jnp.where(seen, dots, 0))
 
 
 def _mix(problem: Problem, pairs: Pairs, weights: jax.Array, value: jax.Array) -> jax.Array:

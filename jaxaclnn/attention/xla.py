@@ -102,7 +102,7 @@ def backward(
                 used = jnp.where(keep, weights / problem.keep_probability, 0)
                 d_weights = jnp.where(keep, d_weights / problem.keep_probability, 0)
             d_logits = jnp.where(seen, weights * (d_weights - delta), 0)
-            d_dots = d_logits * scores.logit_slope(problem, dots)
+            d_dots = d_logits * scores.logit_slope(problem, jnp.where(seen, dots, 0))
             return _add_logit_gradients(problem, grads, pairs, d_logits)._replace(
                 query=grads.query + _sum_over_keys(d_dots, k),
                 key=keys.add(grads.key, _sum_over_rows(d_dots, q)),

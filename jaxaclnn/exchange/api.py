@@ -155,7 +155,7 @@ def checked_route(schedule: Schedule, rows: int, slots: int, copies: int = 1) ->
 
 def _rows(x: Any, rows: int, source: str) -> Any:
     def check(leaf: Any) -> jax.Array:
-        leaf = jnp.asarray(arguments.raw_array("x", leaf))
+        leaf = arguments.data("x", leaf)
         expected = f"[{rows}, ...], a row for each one of {source}"
         require(leaf.shape[:1] == (rows,), "x", f"shape {leaf.shape}", expected)
         return leaf

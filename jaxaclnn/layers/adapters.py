@@ -33,7 +33,8 @@ def dot_product_attention(
     """A drop-in for `jax.nn.dot_product_attention` that spends no time on padding.
 
     Query is [B, T, N, D] and key and value are [B, S, Nkv, D], or all lack the first axis. `bias`
-    and `mask` broadcast to [B, N, T, S] and are never expanded. The lengths may be traced.
+    and `mask` broadcast to [B, N, T, S] and are never expanded. The lengths may be traced;
+    so may `scale`, which is then multiplied into the query.
 
     It differs from JAX's in that a row with no visible key gives zeros and not the mean of the
     values, padding may hold NaN, the residual has a gradient and is -inf on empty rows, value's
@@ -87,6 +88,7 @@ def flax_attention(
             a mask, they save the padding's time.
         implementation: as in `varlen_attention`.
         **options: its `scale`, `local_window_size`, `alibi_slopes`, `logit_softcap` and `sinks`.
+            A window and ALiBi need as many queries as keys, which rules out `decode=True`.
     """
     require(module is None, "module", "sow_weights=True", "False: the weights are never stored")
     allowed = ("scale", "local_window_size", "alibi_slopes", "logit_softcap", "sinks")
@@ -95,6 +97,10 @@ def flax_attention(
     arrays = [
         arguments.raw_array(*named) for named in zip(_NAMES, (query, key, value), strict=True)
     ]
+    for name in ("local_window_size", "alibi_slopes"):
+        placed = options.get(name) is None or arrays[0].shape[-3:-2] == arrays[1].shape[-3:-2]
+        expected = "None, since Flax does not say where the queries lie; pass a mask instead"
+        require(placed, name, "a value with a key cache or cross-attention", expected)
     dtype = jnp.result_type(*arrays) if dtype is None else dtype
     if mask is not None:  # Flax's masks are floats
         mask = arguments.raw_array("mask", mask) != 0
@@ -139,6 +145,10 @@ def _attend(
         _packed(x, length_names[1], lengths[1]) for x in (key, value)
     )
     pairs = query.shape[-3], key.shape[-3]
+    if isinstance(options.get("scale"), jax.core.Tracer):  # back ends take a static one
+        factor = arguments.factors("scale", options["scale"])
+        arguments.shape("scale", factor)
+        rows, options["scale"] = (rows.astype(jnp.float32) * factor).astype(rows.dtype), 1.0
     options |= {name: _table(name, x, batch, pairs) for name, x in tables.items() if x is not None}
     problem, operands = api.describe(
         rows, keys, values, query_offsets, key_offsets, align="top_left", **options

@@ -20,12 +20,13 @@ Weights: TypeAlias = QuantizedWeights | jax.Array
 Activation: TypeAlias = Callable[[jax.Array], jax.Array]
 
 
-def swiglu(hidden: jax.Array) -> jax.Array:
+def swiglu(hidden: ArrayInput) -> jax.Array:
     """`silu(gate) * up`, where the last axis holds the gate's columns and then the others.
 
     >>> jaxaclnn.swiglu(jnp.array([0.0, 100.0, 5.0, 2.0])).tolist()
     [0.0, 200.0]
     """
+    hidden = arguments.array("hidden", hidden)
     even = hidden.ndim and hidden.shape[-1] % 2 == 0
     require(even, "hidden", f"shape {hidden.shape}", "a last axis of gate and up halves")
     gate, up = jnp.split(hidden, 2, axis=-1)

@@ -183,11 +183,7 @@ def _nibbles(words: np.ndarray) -> np.ndarray:
 
 
 def _convert(experts: Any, read: Callable[[_Tensors], _Matrix], group_size: Any) -> Int4Weights:
-    expected = "a list with one mapping of tensors for each expert"
-    if experts is None:
-        raise missing("experts", expected)
-    listed = isinstance(experts, Sequence) and all(isinstance(x, Mapping) for x in experts)
-    require(listed and experts, "experts", type(experts).__name__, expected)
+    experts = arguments.items("experts", experts, Mapping, "a list of each expert's tensors")
     words, scales, offsets, shapes = [], [], [], set()
     for given in experts:
         tensors = _Tensors(given)

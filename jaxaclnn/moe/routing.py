@@ -66,7 +66,7 @@ def gather_rows(x: ArrayInput, row_index: ArrayInput) -> jax.Array:
     >>> jaxaclnn.gather_rows(jnp.array([5.0, 7.0]), [1, 0, 1, -1]).tolist()
     [7.0, 5.0, 7.0, 0.0]
     """
-    x = jnp.asarray(arguments.raw_array("x", x))
+    x = arguments.data("x", x)
     require(x.ndim > 0, "x", "a scalar", "[tokens, ...]")
     index = arguments.indices("row_index", row_index)
     arguments.shape("row_index", index, m=None)

@@ -44,8 +44,7 @@ class Int4Weights:
     @classmethod
     def concatenate(cls, parts: Sequence["Int4Weights"]) -> "Int4Weights":
         """Joins matrices side by side, such as a checkpoint's gate and up projections."""
-        typed = parts and all(isinstance(part, cls) for part in parts)
-        require(typed, "parts", [type(part).__name__ for part in parts], "some Int4Weights")
+        parts = arguments.items("parts", parts, cls, "a list of Int4Weights")
         kinds = {(*part.shape[:2], part.scale.shape[1]) for part in parts}
         require(len(kinds) == 1, "parts", f"(e, k, G) of {sorted(kinds)}", "them to agree")
         whole = all(part.shape[2] % 8 == 0 for part in parts[:-1])

@@ -289,3 +289,12 @@ def test_drop_bits_past_2_to_the_32():
         return tables.read_bits(Problem(offsets, offsets, 1.0), bits, pairs)
 
     assert np.argwhere(read()).tolist() == [[n, 0, 9]]
+
+
+def test_a_traced_prefix_leaves_known_lengths_known(rng):
+    arrays = draw(rng, [3, 2], heads=(2, 2), rows=(8, 8))
+    options = {"sparse_mode": 6, "atten_mask": PREFIX, **ends([3, 2], [3, 2])}
+    options["real_shift"] = rng.standard_normal(10, "f4")  # per key, which only the lengths show
+    traced = {"prefix": np.array([2, 1])}
+    got = jax.jit(functools.partial(both_ways, "reference", **options))(arrays, traced)
+    assert_matches(got, vendor(*arrays, **traced, **options))

@@ -89,7 +89,7 @@ def test_worked_bias_and_offset(backend, bias, offset, want):
 
 
 @each_backend
-@pytest.mark.parametrize(("kind", "group_list"), [(1, [2, 0, 1]), (0, [2, 2, 3])])
+@pytest.mark.parametrize(("kind", "group_list"), [(1, [2, 0, 1]), (0, [2, 2, 3]), (0, [2, 1, 3])])
 def test_worked_routing(backend, kind, group_list):
     w, scale = pack(columns([1, 1], [7, 7], [2, -1])), aclnn.encode_scale(columns([1], [1], [0.5]))
     bias = aclnn.compensation_bias(w, scale)

@@ -62,6 +62,8 @@ def test_round_trips(convert, lengths):
         ("positions", "positions_to_offsets", ([0, 0, 0], 2)),
         ("lengths", "pack", (np.ones((2, 3)), [1, 4])),
         ("lengths", "pack", (np.ones((2, 3)), [3, 3], 5)),
+        ("padded", "pack", (np.int64([[2**32 + 5]]), [1])),
+        ("packed", "unpack", (np.int64([2**32 + 5]), [0, 1], 1)),
         ("max_length", "unpack", (np.ones(4), [0, 4], 3)),
         ("lses", "merge_attention", (np.ones((2, 4, 3)), np.ones((2, 3)))),
         ("outputs", "merge_attention", ([np.ones((4, 3)), np.ones((5, 3))], np.ones((2, 4)))),

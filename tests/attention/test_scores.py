@@ -74,6 +74,17 @@ def test_a_key_that_the_dense_mask_hides_may_hold_nan(backend, rng):
     assert_trees_close(run(backend, q, k, v, dy, [0, 10], mask=mask), expected(want))
 
 
+@each_backend
+def test_padding_whose_products_overflow_stays_out_of_a_soft_caps_gradient(backend, rng):
+    arrays = draw(rng, [5], widths=(64, 6), rows=(8, 8))
+    want = oracle.native(*arrays, [0, 5], logit_softcap=2.0)
+    huge = [
+        np.where(np.isnan(x), np.float32(3e38) * rng.choice([-1, 1], x.shape), x) for x in arrays
+    ]
+    got = run(backend, *(x.astype("f4") for x in huge), [0, 5], logit_softcap=2.0)
+    assert_trees_close(got, expected(want))
+
+
 def test_a_bias_gradient_costs_nothing_unless_asked_for():
     x, bias = jnp.zeros((64, 2, 8)), jax.ShapeDtypeStruct((1, 2, 1024, 1024), jnp.bfloat16)
 

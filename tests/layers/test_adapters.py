@@ -42,6 +42,16 @@ def test_it_equals_jax_nn(options, rng):
     assert_trees_close(step(ours), want)
 
 
+def test_a_learned_scale(rng):
+    q, k, v = rng.standard_normal((3, 1, 5, 2, 8), "f4")
+
+    def step(attend):
+        return jax.jit(jax.value_and_grad(lambda scale: attend(q, k, v, scale=scale).sum()))(0.3)
+
+    with jax.numpy_dtype_promotion("standard"):
+        assert_trees_close(step(ours), step(jax.nn.dot_product_attention))
+
+
 def test_one_example_and_its_residual(rng):
     q, k, v = rng.standard_normal((3, 5, 2, 8), "f4")
     with jax.numpy_dtype_promotion("standard"):
@@ -80,6 +90,9 @@ def test_refusals():
     for name in ("module", "input_positions"):
         with refused(name):
             flax_attention(x, x, x, **{name: object()})
+    for name, value in (("local_window_size", 1), ("alibi_slopes", [1.0])):
+        with refused(name):
+            flax_attention(x[:, :1], x, x, **{name: value})
 
 
 @pytest.fixture

@@ -63,8 +63,9 @@ def test_joining_gate_and_up(rng):
     (gate, first), (up, second) = draw(rng, "compressed"), draw(rng, "awq", n=8)
     parts = [from_compressed_tensors([gate]), from_awq([up])]
     assert_close(Int4Weights.concatenate(parts).dequantize(), [np.hstack([first, second])], 1e-7)
-    with refused("parts"):
-        Int4Weights.concatenate([parts[0], from_awq([up, up])])
+    for bad in (parts[0], [parts[0], from_awq([up, up])]):
+        with refused("parts"):
+            Int4Weights.concatenate(bad)
 
 
 @pytest.mark.parametrize(

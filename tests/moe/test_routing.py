@@ -44,5 +44,7 @@ def test_refusals():
         route([[0, 1]], [[1.0]], num_experts=2)
     with refused("num_experts"):
         route([[0, 1]], num_experts=0)
+    with refused("x"):
+        gather_rows(np.int64([2**32]), [0])
     with refused("row_index"):
         gather_rows(np.ones(2), [[0]])
