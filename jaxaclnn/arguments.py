@@ -187,7 +187,7 @@ def _type_for_numbers(numbers: Any, dtypes: Sequence[DTypeLike]) -> np.dtype:
     if jnp.float32 in dtypes:
         return np.dtype(np.float32)
     if isinstance(numbers, np.ndarray) and numbers.dtype.kind == "i":
-        for dtype in map(np.dtype, dtypes):
+        for dtype in (np.dtype(allowed) for allowed in dtypes):
             if dtype.kind in "iu" and (numbers.astype(dtype) == numbers).all():
                 return dtype
     return numbers.dtype
