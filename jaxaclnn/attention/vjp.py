@@ -4,6 +4,7 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
@@ -105,7 +106,11 @@ _attention.defvjp(_attention_forward, _attention_backward, symbolic_zeros=True)
 def _forward(plan: Plan, problem: Problem, operands: Operands) -> Result:
     if not _has_no_pairs(problem, operands):
         forward = functools.partial(BACKENDS[plan.backend].forward, tiles=plan.tiles)
-        return map_under_vmap(forward, problem, operands)
+        result = map_under_vmap(forward, problem, operands)
+        # The backward pass may run on another back end, so all must agree on what they keep.
+        chex.assert_shape([result.row_max, result.row_sum], operands.query.shape[:2])
+        chex.assert_type(list(result), [operands.query.dtype, jnp.float32, jnp.float32])
+        return result
     query = operands.query
     out = full((*query.shape[:2], operands.value.shape[2]), 0, query.dtype, like=query)
     row_max = full(query.shape[:2], -jnp.inf, jnp.float32, like=query)

@@ -214,3 +214,10 @@ def test_only_strict_holds_the_chips_limits(name, change):
     assert trace(False, **change).dtype == np.float32
     with refused(name):
         trace(True, **change)
+
+
+@pytest.mark.parametrize("k", [8, 32, 64, 256])
+def test_calls_so_small_that_xla_compiles_their_loops_whole(k):
+    call = {"scale": columns([1.0]), "bias": np.zeros((1, 8)), "group_list": [1], "row_index": [0]}
+    y = finalize(np.full((1, k), 100, "i1"), pack(columns([7] * k)), **call)
+    assert y.tolist() == [[92 * 7 * k] * 8]

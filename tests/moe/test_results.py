@@ -92,9 +92,10 @@ def test_low_precision_floats(backend, types, rng):
         assert np.abs(f64(got) - exact).max() <= max(3 * rounding, 1e-5)
 
 
-def test_default_tiles_with_scale_groups_of_128(rng):
+@pytest.mark.parametrize("kind", ["int4", "int8"])
+def test_default_tiles_with_scale_groups_of_128(kind, rng):
     sizes = [0, 150, 3, 61, 17]
-    weights, real = draw_weights(rng, "int4", (5, 256, 2056), groups=2)
+    weights, real = draw_weights(rng, kind, (5, 256, 2056), groups=2, offset=True)
     x = draw_rows(rng, "int4", (240, 256))
     assert_close(grouped_matmul(x, weights, sizes), oracle.matmul(x, real, sizes))
 
