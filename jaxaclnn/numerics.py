@@ -24,6 +24,11 @@ def ceil_div(numerator: int, denominator: int) -> int:
     return -(-numerator // denominator)
 
 
+def even_size(total: int, most: int) -> int:
+    """The size, at most `most`, that cuts `total` into the fewest and most nearly equal pieces."""
+    return ceil_div(total, ceil_div(total, most))
+
+
 def offsets_of(counts: jax.Array, limit: int) -> jax.Array:
     """0 and the running totals of `counts`, which stop at `limit`; a negative count is 0."""
     counts = jnp.clip(counts, 0, limit).astype(jnp.int32)

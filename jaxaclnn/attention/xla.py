@@ -30,6 +30,7 @@ def forward(problem: Problem, operands: Operands, tiles: AttentionTiles) -> Resu
     def constant(shape: tuple[int, ...], fill: float, dtype: Any = jnp.float32) -> jax.Array:
         return full(shape, fill, dtype, like=query)
 
+    # x * 0 is NaN unless x is finite; on CPU this sum is cheaper than `isfinite` and `all`.
     bad_values = jnp.isnan((value.astype(jnp.float32) * 0).sum(-1, keepdims=True))
 
     def row_tile(sequence: jax.Array, rows: Tile, result: Result) -> Result:

@@ -16,7 +16,7 @@ from jaxaclnn.moe.combine import sum_rows
 from jaxaclnn.moe.problem import Problem
 from jaxaclnn.moe.tiles import GroupedMatmulTiles
 from jaxaclnn.moe.weights import Int4Weights, QuantizedWeights
-from jaxaclnn.numerics import ceil_div, contract
+from jaxaclnn.numerics import contract, even_size
 from jaxaclnn.tiling import Tile, for_each_tile, read_block
 from jaxaclnn.transforms import full
 
@@ -105,7 +105,7 @@ def _integer_dot(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
 
 def _sum_over_slabs(term: Callable[[Any, int], Any], total: int, most: int) -> Any:
     """Sums `term(start, size)` over `total` rows, in nearly equal slabs of at most `most`."""
-    size = ceil_div(total, ceil_div(total, most))
+    size = even_size(total, most)
     whole, rest = divmod(total, size)
     if size == total:
         return term(0, size)

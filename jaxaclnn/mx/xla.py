@@ -15,7 +15,7 @@ from jax import lax
 
 from jaxaclnn.mx.format import BIAS, NAN_CODE, MXArray, bits_of, decode, in_blocks, power_of_two
 from jaxaclnn.mx.reference import block_product
-from jaxaclnn.numerics import ceil_div, contract
+from jaxaclnn.numerics import contract, even_size
 from jaxaclnn.tiling import Tile, for_each_span
 from jaxaclnn.transforms import full
 
@@ -40,7 +40,7 @@ def product(lhs: MXArray, rhs: MXArray) -> jax.Array:
     ordinary = a.normal() & b.normal() & products.normal()
     blocks = len(ordinary)
     dtype, slab = (jnp.bfloat16, blocks) if _has_bfloat16_units() else (jnp.float32, _SLAB_BLOCKS)
-    slab = ceil_div(blocks, ceil_div(blocks, slab))  # equal ones, so that the last is no repeat
+    slab = even_size(blocks, slab)  # so that the last one does not repeat most of another
 
     def add_slab(tile: Tile, total: jax.Array) -> jax.Array:
         left, right = (_values(x, tile, ordinary).astype(dtype) for x in (lhs, rhs))
