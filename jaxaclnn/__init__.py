@@ -15,10 +15,10 @@ from jaxaclnn.attention.packing import (
 )
 from jaxaclnn.attention.tiles import AttentionTiles
 from jaxaclnn.attention.vjp import ATTENTION_RESIDUALS
-from jaxaclnn.dispatch import Choice, explain
 from jaxaclnn.errors import AclnnError
 from jaxaclnn.exchange.api import ExpertBatch, Window, attention_to_ffn, ffn_to_attention
 from jaxaclnn.exchange.combine import combine_slots
+from jaxaclnn.explanation import Choice, explain
 from jaxaclnn.layers.adapters import dot_product_attention, flax_attention
 from jaxaclnn.layers.experts import disaggregated_expert_layer, expert_layer, swiglu
 from jaxaclnn.moe.api import grouped_matmul, grouped_matmul_finalize_routing

@@ -1,14 +1,19 @@
 """Turns `implementation=` into a back end, or into the reason why not."""
 
-from collections.abc import Callable, Collection
+import dataclasses
+import functools
+import importlib
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
+from jax import lax
 
+from jaxaclnn import chips
+from jaxaclnn.chips import Chip
 from jaxaclnn.errors import require
-
-Tiles = TypeVar("Tiles")
+from jaxaclnn.explanation import Choice, record
 
 NAMES = (
     "reference",
@@ -19,80 +24,132 @@ NAMES = (
     "pallas_gpu_interpret",
     "ascend",
 )
+KERNELS_NEED_JAX = (0, 11, 2)
+_INTERPRET = "_interpret"
 
-# Part of jit's cache key, so that `explain` also hears from functions that were traced before.
-_listener = jax.make_user_context(None)
+
+def _nothing(*_: Any) -> None:
+    return None
 
 
 @dataclass(frozen=True)
-class Choice:
-    """The back end that one operator call gets, and why."""
+class Backend:
+    """One way to run an operator. Both functions take the chip, then the described call."""
+
+    module: str  # imported on first use, so that importing the library loads no Pallas
+    tiles: type | None = None  # an instance may stand in for the back end's name
+    default_tiles: Callable[..., Any] = _nothing
+    refusal: Callable[..., str | None] = _nothing  # why the call is not covered, if it is not
+
+
+Backends = Mapping[str, Backend]
+
+
+@dataclass(frozen=True)
+class Request:
+    """A checked `implementation=`."""
 
     operator: str
-    backend: str
-    reason: str
+    name: str | None
+    tiles: Any = None
 
 
-def choose(operator: str, implementation: Any, backends: Collection[str]) -> str:
-    """The name, among an operator's `backends`, that `implementation` stands for."""
-    if implementation is None:
-        name, reason = "xla", "the fastest back end that supports this call"
-    else:
-        name, reason = implementation, "requested"
+@dataclass(frozen=True)
+class Plan:
+    """The back end that a call gets, with its tiles."""
+
+    name: str
+    module: str
+    tiles: Any
+    elsewhere: "Plan | None" = None  # for a program that ends up lowered for another platform
+
+
+@dataclass(frozen=True)
+class _Hardware:
+    platforms: tuple[str, ...]
+    description: str
+    serves: Callable[[Chip], Any]
+    interpreted_as: Chip
+
+
+_HARDWARE = {
+    "pallas_tpu": _Hardware(("tpu",), "a TPU v5e, v5p, v6e or 7x", lambda c: c.tpu, chips.V5E),
+    "pallas_gpu": _Hardware(("cuda",), "a Hopper GPU", lambda c: c.is_hopper, chips.H100),
+}
+
+
+def request(operator: str, implementation: Any, backends: Backends) -> Request:
+    """Checks `implementation` against an operator's `backends`."""
+    for name, backend in backends.items():
+        if backend.tiles is not None and isinstance(implementation, backend.tiles):
+            suffix = _INTERPRET if getattr(implementation, "interpret", False) else ""
+            return Request(operator, name + suffix, implementation)
+    if implementation is not None:
+        known = isinstance(implementation, str) and implementation in NAMES
         expected = f"None, this operator's tile configuration, or one of {', '.join(NAMES)}"
-        require(isinstance(name, str) and name in NAMES, "implementation", repr(name), expected)
-    if name not in backends:
-        raise NotImplementedError(
-            f"{operator} has no {name!r} back end; it has {' and '.join(map(repr, backends))}"
-        )
-    record(Choice(operator, name, reason))
-    return name
+        require(known, "implementation", repr(implementation), expected)
+        if implementation.removesuffix(_INTERPRET) not in backends:
+            present = ", ".join(map(repr, backends))
+            raise NotImplementedError(
+                f"{operator} has no {implementation!r} back end; it has {present}"
+            )
+    return Request(operator, implementation)
 
 
-def choose_tiled(
-    operator: str, implementation: Any, backends: Collection[str], default_tiles: Tiles
-) -> tuple[str, Tiles]:
-    """Like `choose`, where a tile configuration may stand in for the name "xla"."""
-    if isinstance(implementation, type(default_tiles)):
-        return choose(operator, "xla", backends), implementation
-    return choose(operator, implementation, backends), default_tiles
+def choose(wish: Request, backends: Backends, *call: Any) -> Plan:
+    """The plan for `call` on the chip that it is being traced for."""
+    chip = chips.traced_for(call)
+    if wish.name is None:
+        plan, reason = _fastest(backends, chip, call)
+    else:
+        name, interpret = wish.name.removesuffix(_INTERPRET), wish.name.endswith(_INTERPRET)
+        if interpret and not _HARDWARE[name].serves(chip):
+            chip = _HARDWARE[name].interpreted_as
+        if why_not := _obstacle(name, backends[name], chip, call):
+            raise NotImplementedError(f"{wish.operator} cannot run on {wish.name!r}: {why_not}")
+        tiles = wish.tiles or backends[name].default_tiles(chip, *call)
+        tiles = dataclasses.replace(tiles, interpret=True) if interpret else tiles
+        plan, reason = Plan(wish.name, backends[name].module, tiles), "requested"
+    record(Choice(wish.operator, plan.name, reason))
+    return plan
 
 
-def record(choice: Choice) -> None:
-    """Tells a surrounding `explain` about `choice`."""
-    log = _listener.value
-    if log is not None:
-        log.choices.append(choice)
+def run(plan: Plan, function: str, *arrays: Any, **options: Any) -> Any:
+    """Calls the planned back end's `function`, which also gets `tiles=` if the plan has any."""
+
+    def bound(plan: Plan) -> Callable[..., Any]:
+        module = importlib.import_module(plan.module)
+        tiles = {} if plan.tiles is None else {"tiles": plan.tiles}
+        return functools.partial(getattr(module, function), **options, **tiles)
+
+    if plan.elsewhere is None:
+        return bound(plan)(*arrays)
+    own = dict.fromkeys(_HARDWARE[plan.name].platforms, bound(plan))
+    return lax.platform_dependent(*arrays, **own, default=bound(plan.elsewhere))
 
 
-def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Choice]:
-    """Says which back end each operator inside `function(*args, **kwargs)` gets, and why.
+def _fastest(backends: Backends, chip: Chip, call: tuple[Any, ...]) -> tuple[Plan, str]:
+    def plan(name: str, elsewhere: Plan | None = None) -> Plan:
+        backend = backends[name]
+        return Plan(name, backend.module, backend.default_tiles(chip, *call), elsewhere)
 
-    The call is traced, not run. `function` may be an operator itself or a whole jitted model.
-    Arguments may be `jax.ShapeDtypeStruct`s. Repeated choices are listed once.
-
-    >>> q = jnp.ones((4, 2, 8))
-    >>> [choice.backend for choice in jaxaclnn.explain(jaxaclnn.varlen_attention, q, q, q, [0, 4])]
-    ['xla']
-    """
-    leaves, tree = jax.tree.flatten((args, kwargs))
-    traced = {
-        place: leaf
-        for place, leaf in enumerate(leaves)
-        if isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
-    }
-
-    def call(arrays: dict[int, Any]) -> None:
-        merged = [arrays.get(place, leaf) for place, leaf in enumerate(leaves)]
-        positional, named = jax.tree.unflatten(tree, merged)
-        function(*positional, **named)
-
-    log = _Log()
-    with _listener(log):
-        jax.eval_shape(call, traced)
-    return list(dict.fromkeys(log.choices))
+    portable = plan("xla")
+    for name, hardware in _HARDWARE.items():
+        if name in backends and hardware.serves(chip):
+            if why_not := _obstacle(name, backends[name], chip, call):
+                return portable, f"not {name}: {why_not}"
+            return plan(name, portable), f"the kernel for {chip.kind}"
+    return portable, f"there is no kernel for {chip.kind}"
 
 
-class _Log:
-    def __init__(self) -> None:
-        self.choices: list[Choice] = []
+def _obstacle(name: str, backend: Backend, chip: Chip, call: tuple[Any, ...]) -> str | None:
+    if name in _HARDWARE:
+        if jax.__version_info__ < KERNELS_NEED_JAX:
+            needed = ".".join(map(str, KERNELS_NEED_JAX))
+            return f"it needs jax {needed} or newer, and this is {jax.__version__}"
+        if not _HARDWARE[name].serves(chip):
+            return (
+                f"it needs {_HARDWARE[name].description}, and the call is being traced for "
+                f"{chip.kind}; {name + _INTERPRET!r} runs the same kernel anywhere, slowly"
+            )
+    return backend.refusal(chip, *call)

@@ -26,8 +26,8 @@ def test_a_named_back_end_runs_or_says_why_not(operator):
     assert [choice.backend for choice in explain(function, *args, **options)] == ["xla"]
     requested = explain(function, *args, **options, implementation="reference")
     assert requested == [Choice(operator, "reference", "requested")]
-    for name in ("pallas_tpu", "pallas_gpu_interpret", "ascend"):
-        with pytest.raises(NotImplementedError, match=f"{operator} has no '{name}' back end"):
+    for name in ("pallas_tpu", "pallas_gpu", "ascend"):
+        with pytest.raises(NotImplementedError, match=f"{operator} .* '{name}'"):
             function(*args, **options, implementation=name)
 
 

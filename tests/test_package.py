@@ -18,7 +18,8 @@ ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "jaxaclnn"
 OPERATORS = {"attention", "moe", "mx", "exchange"}
 # A package may import from the levels before its own. Top-level modules are level 0.
-LEVELS = {"vendor": 1, **dict.fromkeys(OPERATORS, 2), "layers": 3, "aclnn": 4, "demo": 5}
+LEVELS = {"vendor": 1, "pallas": 1, **dict.fromkeys(OPERATORS, 3)}
+LEVELS |= {"layers": 4, "aclnn": 5, "demo": 6}
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
@@ -43,6 +44,7 @@ def test_importing_starts_no_back_end_and_loads_no_extra():
 import sys, jax, jaxaclnn
 jax.config.update("jax_num_cpu_devices", 3)  # raises once a back end has started
 assert not {"jaxaclnn.demo", "optax", "tqdm", "tokenizers"} & set(sys.modules)
+assert not any(name.startswith("jax.experimental.pallas") for name in sys.modules)
 """
     subprocess.run([sys.executable, "-W", "error", "-c", program], check=True, cwd=ROOT)
 

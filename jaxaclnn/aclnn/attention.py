@@ -113,8 +113,8 @@ def flash_attention_varlen_score_v2(
     [2.0, 3.0, 9.0]
     """
     problem, operands = _describe(**locals())
-    plan = vjp.plan_for("flash_attention_varlen_score_v2", implementation)
-    result, _ = vjp.attention(plan, problem, operands)
+    wish = vjp.request("flash_attention_varlen_score_v2", implementation)
+    result, _ = vjp.attention(wish, problem, operands)
     offsets = problem.query_offsets, problem.key_offsets
     stored = _store_statistics(result.row_max, result.row_sum, *offsets, softmax_layout == "TND")
     return AttentionScore(stored[0], stored[1], jnp.zeros(0, result.out.dtype), result.out)
@@ -183,9 +183,8 @@ def flash_attention_unpadding_score_grad_v2(
         problem.query_offsets,
         softmax_layout == "TND",
     )
-    plan = vjp.plan_for("flash_attention_unpadding_score_grad_v2", implementation)
-    result, d_lse = Result(out, row_max, row_sum), jnp.zeros((tokens, heads), jnp.float32)
-    grads = vjp.gradients(plan, frozenset(), problem, operands, result, d_out, d_lse)
+    wish = vjp.request("flash_attention_unpadding_score_grad_v2", implementation)
+    grads = vjp.gradients(wish, problem, operands, Result(out, row_max, row_sum), d_out)
     if real_shift is None:
         d_pse = jnp.zeros(0, out.dtype)
     else:

@@ -107,8 +107,8 @@ def grouped_matmul_finalize_routing(
     if arguments.static_bool("strict", strict):
         shared_rows = 0 if shared is None else len(shared.rows)
         limits.grouped_matmul(len(x), weights.shape, weights.scale.shape[1], shared_rows, rows)
-    plan = vjp.plan_for("grouped_matmul_finalize_routing", implementation)
-    return api.finalize_routing(plan, x, weights, sizes, x_scale, combine, shared, bias)
+    wish = vjp.request("grouped_matmul_finalize_routing", implementation)
+    return api.finalize_routing(wish, x, weights, sizes, x_scale, combine, shared, bias)
 
 
 def compensation_bias(w: ArrayInput, scale: ArrayInput) -> jax.Array:

@@ -63,8 +63,8 @@ def quant_batch_matmul_inplace_add(
     y = arguments.array("y", y, (jnp.float32,))
     arguments.shape("y", y, m=m, n=rhs.shape[1])
     _check_group_size(arguments.static_int("group_size", group_size), k)
-    backend = dispatch.choose("quant_batch_matmul_inplace_add", implementation, api.BACKENDS)
-    return api.matmul_add(backend, y, lhs, rhs)
+    wish = dispatch.request("quant_batch_matmul_inplace_add", implementation, api.BACKENDS)
+    return api.matmul_add(wish, y, lhs, rhs)
 
 
 def paired_scales(x: MXArray) -> jax.Array:

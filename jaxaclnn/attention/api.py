@@ -108,7 +108,7 @@ def varlen_attention(
         head_offset=head_offset,
     )
     return_lse = arguments.static_bool("return_lse", return_lse)
-    result, lse = vjp.attention(vjp.plan_for("varlen_attention", implementation), problem, operands)
+    result, lse = vjp.attention(vjp.request("varlen_attention", implementation), problem, operands)
     return (result.out, lse) if return_lse else result.out
 
 

@@ -11,7 +11,7 @@ from jaxaclnn.attention.problem import Operands, Pairs, Problem, Result
 from jaxaclnn.numerics import contract, finite_or
 
 
-def forward(problem: Problem, operands: Operands, tiles: object) -> Result:
+def forward(problem: Problem, operands: Operands) -> Result:
     pairs, seen, live = _all_pairs(problem, operands)
     logits = jnp.where(seen, _logits(problem, pairs, seen, _finite(operands)), -jnp.inf)
     sinks = -jnp.inf if operands.sinks is None else operands.sinks[:, None, None]
@@ -41,7 +41,6 @@ def backward(
     d_out: jax.Array,
     d_lse: jax.Array,
     wanted: Collection[str],
-    tiles: object,
 ) -> Operands:
     """The softmax's derivative is written out, since it must use the statistics it is given."""
     pairs, seen, _ = _all_pairs(problem, operands)

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-import jax
-
 from jaxaclnn import arguments
+from jaxaclnn.chips import Chip
 from jaxaclnn.errors import require
 
 
@@ -33,9 +32,9 @@ class AttentionTiles:
         return next(keys for most, keys in self.shapes if most >= rows)
 
 
-def default_tiles() -> AttentionTiles:
-    """Tiles for the default platform; they affect speed and rounding only."""
-    if jax.default_backend() == "cpu":
+def default_tiles(chip: Chip, *call: object) -> AttentionTiles:
+    """Tiles affect speed and rounding only."""
+    if chip.is_cpu:
         return AttentionTiles(((256, 256), (96, 96), (64, 64), (32, 32)))
     # Each step of a loop costs an accelerator a launch, so tiles are large. Not measured.
     return AttentionTiles(((1024, 1024), (256, 256)), overhead=256)

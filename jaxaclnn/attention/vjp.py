@@ -1,7 +1,6 @@
 """Runs a described call on a back end, under one gradient rule that serves them all."""
 
 import functools
-from dataclasses import dataclass
 from typing import Any
 
 import chex
@@ -11,23 +10,19 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jaxaclnn import dispatch
-from jaxaclnn.attention import reference, scores, xla
+from jaxaclnn.attention import scores
 from jaxaclnn.attention.problem import Operands, Problem, Result
 from jaxaclnn.attention.tiles import AttentionTiles, default_tiles
+from jaxaclnn.dispatch import Backend, Plan, Request
 from jaxaclnn.transforms import full, map_under_vmap, vary
 
-BACKENDS: dict[str, Any] = {"xla": xla, "reference": reference}
+BACKENDS = {
+    "xla": Backend("jaxaclnn.attention.xla", AttentionTiles, default_tiles),
+    "reference": Backend("jaxaclnn.attention.reference"),
+}
 
 # The `checkpoint_name` of what the backward pass keeps from the forward one.
 ATTENTION_RESIDUALS = "jaxaclnn_attention_residuals"
-
-
-@dataclass(frozen=True)
-class Plan:
-    """A back end with its tiles."""
-
-    backend: str
-    tiles: AttentionTiles
 
 
 @jax.tree_util.register_static
@@ -35,18 +30,29 @@ class _Wanted(frozenset[str]):
     """The names of the operands whose gradients somebody asked for."""
 
 
-def plan_for(operator: str, implementation: str | AttentionTiles | None) -> Plan:
-    return Plan(*dispatch.choose_tiled(operator, implementation, BACKENDS, default_tiles()))
+def request(operator: str, implementation: Any) -> Request:
+    return dispatch.request(operator, implementation, BACKENDS)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def attention(plan: Plan, problem: Problem, operands: Operands) -> tuple[Result, jax.Array]:
+def attention(wish: Request, problem: Problem, operands: Operands) -> tuple[Result, jax.Array]:
     """The result and its log-sum-exp. The output and the log-sum-exp are differentiable."""
+    plan = dispatch.choose(wish, BACKENDS, problem, operands)
     return _attention(plan, *vary((problem, operands)))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=0)
 def gradients(
+    wish: Request, problem: Problem, operands: Operands, result: Result, d_out: jax.Array
+) -> Operands:
+    """The backward pass alone: the gradients of query, key and value."""
+    plan = dispatch.choose(wish, BACKENDS, problem, operands)
+    d_lse = jnp.zeros_like(result.row_sum)
+    return _gradients(plan, frozenset(), problem, operands, result, d_out, d_lse)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _gradients(
     plan: Plan,
     wanted: frozenset[str],
     problem: Problem,
@@ -62,8 +68,8 @@ def gradients(
     if _has_no_pairs(problem, operands):
         grads = jax.tree.map(jnp.zeros_like, operands)
     else:
-        backward = functools.partial(BACKENDS[plan.backend].backward, wanted=wanted)
-        grads = map_under_vmap(functools.partial(backward, tiles=plan.tiles), *arrays)
+        backward = functools.partial(dispatch.run, plan, "backward", wanted=wanted)
+        grads = map_under_vmap(backward, *arrays)
     if operands.sinks is not None and "sinks" in wanted:
         grads = grads._replace(sinks=_sink_gradient(operands.sinks, result, d_out, d_lse))
     kept = {
@@ -97,7 +103,7 @@ def _attention_backward(plan: Plan, residuals: Any, cotangents: Any) -> tuple[No
     d_out, d_lse = (
         jnp.zeros(x.shape, x.dtype) if isinstance(x, SymbolicZero) else x for x in (d_out, d_lse)
     )
-    return None, gradients(plan, wanted, problem, operands, result, d_out, d_lse)
+    return None, _gradients(plan, wanted, problem, operands, result, d_out, d_lse)
 
 
 _attention.defvjp(_attention_forward, _attention_backward, symbolic_zeros=True)
@@ -105,7 +111,7 @@ _attention.defvjp(_attention_forward, _attention_backward, symbolic_zeros=True)
 
 def _forward(plan: Plan, problem: Problem, operands: Operands) -> Result:
     if not _has_no_pairs(problem, operands):
-        forward = functools.partial(BACKENDS[plan.backend].forward, tiles=plan.tiles)
+        forward = functools.partial(dispatch.run, plan, "forward")
         result = map_under_vmap(forward, problem, operands)
         # The backward pass may run on another back end, so all must agree on what they keep.
         chex.assert_shape([result.row_max, result.row_sum], operands.query.shape[:2])

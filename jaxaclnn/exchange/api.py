@@ -10,13 +10,17 @@ from jax import lax
 
 from jaxaclnn import arguments, dispatch
 from jaxaclnn.arguments import INT32_MAX, ArrayInput
+from jaxaclnn.dispatch import Backend, Plan
 from jaxaclnn.errors import invalid, missing, require
-from jaxaclnn.exchange import reference, transport
+from jaxaclnn.exchange import transport
 from jaxaclnn.exchange.schedule import Schedule, default_capacity
 from jaxaclnn.exchange.transport import Route
 from jaxaclnn.numerics import ceil_div
 
-BACKENDS: dict[str, Any] = {"xla": transport, "reference": reference}
+BACKENDS = {
+    "xla": Backend("jaxaclnn.exchange.transport"),
+    "reference": Backend("jaxaclnn.exchange.reference"),
+}
 
 
 class ExpertBatch(NamedTuple):
@@ -74,8 +78,8 @@ def attention_to_ffn(
     num_experts = arguments.static_int("num_experts", num_experts, 1)
     schedule = outward_schedule(axis_name, num_attention_ranks, capacity, ids.size)
     route = checked_route(schedule, ids.size, len(schedule.senders) * ids.size, ids.shape[1])
-    backend = dispatch.choose("attention_to_ffn", implementation, BACKENDS)
-    return _attention_to_ffn(backend, route, num_experts, x, ids)
+    plan = dispatch.choose(dispatch.request("attention_to_ffn", implementation, BACKENDS), BACKENDS)
+    return _attention_to_ffn(plan, route, num_experts, x, ids)
 
 
 def ffn_to_attention(
@@ -116,8 +120,8 @@ def ffn_to_attention(
     shape = tuple(arguments.static_int("window_shape", size, 0) for size in sizes)
     schedule = outward_schedule(axis_name, num_attention_ranks, capacity, math.prod(shape))
     route = checked_route(schedule.reversed(), len(ranks), math.prod(shape))
-    backend = dispatch.choose("ffn_to_attention", implementation, BACKENDS)
-    return _ffn_to_attention(backend, route, shape, x, ranks, slots)
+    plan = dispatch.choose(dispatch.request("ffn_to_attention", implementation, BACKENDS), BACKENDS)
+    return _ffn_to_attention(plan, route, shape, x, ranks, slots)
 
 
 def world_size(name: str, axis_name: Any) -> int:
@@ -172,7 +176,7 @@ def _rows(x: Any, rows: int, source: str) -> Any:
 
 @jax.jit(static_argnums=(0, 1, 2))
 def _attention_to_ffn(
-    backend: str, route: Route, num_experts: int, x: Any, ids: jax.Array
+    plan: Plan, route: Route, num_experts: int, x: Any, ids: jax.Array
 ) -> ExpertBatch:
     schedule = route.schedule
     me, ffn = lax.axis_index(schedule.axis_name), schedule.receivers
@@ -194,7 +198,7 @@ def _attention_to_ffn(
     slots = base.at[experts].get(mode="clip") + among_mine
 
     ranks = jnp.where(valid, ffn.start + experts // local, -1)
-    rows, senders = BACKENDS[backend].scatter(route, x, ranks, slots)
+    rows, senders = dispatch.run(plan, "scatter", route, x, ranks, slots)
     sizes = jnp.where(me >= ffn.start, totals[jnp.maximum(me - ffn.start, 0)], 0)
     dropped = jnp.sum(~valid & (ids != -1), dtype=jnp.int32)
     return ExpertBatch(rows, sizes, senders.rank, senders.row, dropped)
@@ -202,9 +206,9 @@ def _attention_to_ffn(
 
 @jax.jit(static_argnums=(0, 1, 2))
 def _ffn_to_attention(
-    backend: str, route: Route, shape: tuple[int, ...], x: Any, ranks: jax.Array, slots: jax.Array
+    plan: Plan, route: Route, shape: tuple[int, ...], x: Any, ranks: jax.Array, slots: jax.Array
 ) -> Window:
-    flat, senders = BACKENDS[backend].scatter(route, x, ranks, slots)
+    flat, senders = dispatch.run(plan, "scatter", route, x, ranks, slots)
     lost = ~transport.deliverable(route, ranks, slots) & (ranks != -1)
     data = jax.tree.map(lambda rows: rows.reshape(*shape, *rows.shape[1:]), flat)
     return Window(data, (senders.rank >= 0).reshape(shape), jnp.sum(lost, dtype=jnp.int32))

@@ -154,7 +154,7 @@ def _attend(
         rows, keys, values, query_offsets, key_offsets, align="top_left", **options
     )
     problem = dataclasses.replace(problem, shared_dropout=broadcast_dropout)
-    result, lse = vjp.attention(vjp.plan_for(operator, implementation), problem, operands)
+    result, lse = vjp.attention(vjp.request(operator, implementation), problem, operands)
     out = result.out
     if lengths[0] is not None:
         live = packing.unpack(jnp.ones((len(rows), 1), bool), query_offsets, pairs[0])

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxaclnn import arguments
 from jaxaclnn.arguments import INT32_MAX, ArrayInput
+from jaxaclnn.dispatch import Request
 from jaxaclnn.errors import require
 from jaxaclnn.moe import vjp
 from jaxaclnn.moe.problem import Combine, Problem, routed
@@ -47,7 +48,7 @@ def grouped_matmul(
     [2.0, 3.0, 3.0, 0.0]
     """
     operands = _operands(x, weights, group_sizes, x_scale)
-    return _grouped_matmul(vjp.plan_for("grouped_matmul", implementation), *operands)
+    return _grouped_matmul(vjp.request("grouped_matmul", implementation), *operands)
 
 
 def grouped_matmul_finalize_routing(
@@ -100,8 +101,8 @@ def grouped_matmul_finalize_routing(
     arguments.shape("row_index", index, m=len(x))
     combine = Combine(index, _row_factors("routing_weights", routing_weights, len(x)), num_rows)
     term = shared_term("shared", shared, shared_weight, shared_offset, (num_rows, weights.shape[2]))
-    plan = vjp.plan_for("grouped_matmul_finalize_routing", implementation)
-    return finalize_routing(plan, x, weights, group_sizes, x_scale, combine, term)
+    wish = vjp.request("grouped_matmul_finalize_routing", implementation)
+    return finalize_routing(wish, x, weights, group_sizes, x_scale, combine, term)
 
 
 @jax.tree_util.register_dataclass
@@ -149,7 +150,7 @@ def require_exact_sums(name: str, weights: QuantizedWeights) -> None:
 
 @jax.jit(static_argnums=0)
 def finalize_routing(
-    plan: vjp.Plan,
+    wish: Request,
     x: jax.Array,
     weights: QuantizedWeights | jax.Array,
     group_sizes: jax.Array,
@@ -162,7 +163,7 @@ def finalize_routing(
     offsets = offsets_of(group_sizes, len(x))
     index = jnp.where(routed(offsets, len(x)), combine.row_index, -1)
     combine = dataclasses.replace(combine, row_index=index)
-    out = vjp.matmul(plan, Problem(x, weights, offsets, x_scale, combine, bias))
+    out = vjp.matmul(wish, Problem(x, weights, offsets, x_scale, combine, bias))
     if shared is None:
         return out
     term = shared.weight * shared.rows.astype(jnp.float32)
@@ -171,9 +172,9 @@ def finalize_routing(
 
 @jax.jit(static_argnums=0)
 def _grouped_matmul(
-    plan: vjp.Plan, x: jax.Array, weights: Any, group_sizes: jax.Array, x_scale: jax.Array | None
+    wish: Request, x: jax.Array, weights: Any, group_sizes: jax.Array, x_scale: jax.Array | None
 ) -> jax.Array:
-    return vjp.matmul(plan, Problem(x, weights, offsets_of(group_sizes, len(x)), x_scale))
+    return vjp.matmul(wish, Problem(x, weights, offsets_of(group_sizes, len(x)), x_scale))
 
 
 def _operands(x: Any, weights: Any, group_sizes: Any, x_scale: Any) -> tuple[Any, Any, Any, Any]:

@@ -12,7 +12,7 @@ from jaxaclnn.numerics import contract
 from jaxaclnn.transforms import full
 
 
-def forward(problem: Problem, tiles: object) -> jax.Array:
+def forward(problem: Problem) -> jax.Array:
     x, weights = problem.x, problem.weights
     if isinstance(weights, QuantizedWeights):
         every = contract("mk,ekn->emn", x, weights.dequantize())
@@ -27,7 +27,7 @@ def forward(problem: Problem, tiles: object) -> jax.Array:
     return rows if problem.combine is None else _combine(rows, problem.combine)
 
 
-def weight_gradient(problem: Problem, d_rows: jax.Array, tiles: object) -> jax.Array:
+def weight_gradient(problem: Problem, d_rows: jax.Array) -> jax.Array:
     member = _membership(problem.offsets, len(d_rows))
     x, d_rows = (jnp.where(member, rows[None], 0) for rows in (problem.x, d_rows))
     return contract("emk,emn->ekn", x, d_rows)

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-import jax
-
 from jaxaclnn import arguments
+from jaxaclnn.chips import Chip
 from jaxaclnn.errors import require
 
 
@@ -35,9 +34,9 @@ class GroupedMatmulTiles:
         object.__setattr__(self, "rows", tuple(sizes.tolist()))
 
 
-def default_tiles() -> GroupedMatmulTiles:
-    """Tiles for the default platform; they affect speed and float rounding only."""
-    if jax.default_backend() == "cpu":
+def default_tiles(chip: Chip, *call: object) -> GroupedMatmulTiles:
+    """Tiles affect speed and float rounding only."""
+    if chip.is_cpu:
         return GroupedMatmulTiles((256, 128, 48, 16, 4))
     # Each step of a loop costs an accelerator a launch, so tiles are large. Not measured.
     return GroupedMatmulTiles((1024, 128), slab=2**26, overhead=256, combine_rows=4096)

@@ -1,38 +1,33 @@
 """Runs a described grouped matmul on a back end, with one gradient rule for float weights."""
 
 import functools
-from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxaclnn import dispatch
-from jaxaclnn.moe import reference, xla
+from jaxaclnn.dispatch import Backend, Plan, Request
 from jaxaclnn.moe.problem import Combine, Problem, routed
 from jaxaclnn.moe.tiles import GroupedMatmulTiles, default_tiles
 from jaxaclnn.moe.weights import QuantizedWeights
 from jaxaclnn.numerics import take_rows
 from jaxaclnn.transforms import forbid_gradient, full, map_under_vmap, vary
 
-BACKENDS: dict[str, Any] = {"xla": xla, "reference": reference}
+BACKENDS = {
+    "xla": Backend("jaxaclnn.moe.xla", GroupedMatmulTiles, default_tiles),
+    "reference": Backend("jaxaclnn.moe.reference"),
+}
 _NO_GRADIENT: Any = None  # the cotangent of an integer array
 
 
-@dataclass(frozen=True)
-class Plan:
-    """A back end with its tiles."""
-
-    backend: str
-    tiles: GroupedMatmulTiles
+def request(operator: str, implementation: Any) -> Request:
+    return dispatch.request(operator, implementation, BACKENDS)
 
 
-def plan_for(operator: str, implementation: str | GroupedMatmulTiles | None) -> Plan:
-    return Plan(*dispatch.choose_tiled(operator, implementation, BACKENDS, default_tiles()))
-
-
-def matmul(plan: Plan, problem: Problem) -> jax.Array:
+def matmul(wish: Request, problem: Problem) -> jax.Array:
     """float32 [m, n], or [num_rows, n] with a combine."""
+    plan = dispatch.choose(wish, BACKENDS, problem)
     if isinstance(problem.weights, QuantizedWeights):
         problem = forbid_gradient("A grouped matmul with quantized weights", problem)
         return _forward(plan, vary(problem))
@@ -43,7 +38,7 @@ def _forward(plan: Plan, problem: Problem) -> jax.Array:
     rows = len(problem.x) if problem.combine is None else problem.combine.num_rows
     if 0 in (rows, len(problem.x), *problem.weights.shape):
         return full((rows, problem.columns), 0, jnp.float32, like=problem.x)
-    forward = functools.partial(BACKENDS[plan.backend].forward, tiles=plan.tiles)
+    forward = functools.partial(dispatch.run, plan, "forward")
     return map_under_vmap(forward, problem)
 
 
@@ -68,7 +63,7 @@ def _backward(plan: Plan, problem: Problem, d_out: jax.Array) -> tuple[Problem]:
     d_unscaled = inert(_forward(plan, back))
     d_both = (inert(x).astype(jnp.float32) * d_unscaled).sum(-1)  # so no product is kept
     if x.size and weights.size:
-        gradient = functools.partial(BACKENDS[plan.backend].weight_gradient, tiles=plan.tiles)
+        gradient = functools.partial(dispatch.run, plan, "weight_gradient")
         plain = Problem(inert(x), weights, problem.offsets)
         d_weights = map_under_vmap(gradient, plain, (d_rows * both).astype(operand_type))
     else:

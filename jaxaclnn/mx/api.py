@@ -1,5 +1,6 @@
 """`mx_matmul_add`: checks the arguments and hands them to a back end."""
 
+import functools
 from typing import Any
 
 import jax
@@ -7,12 +8,12 @@ import jax.numpy as jnp
 
 from jaxaclnn import arguments, dispatch
 from jaxaclnn.arguments import ArrayInput
+from jaxaclnn.dispatch import Backend, Request
 from jaxaclnn.errors import require
-from jaxaclnn.mx import reference, xla
 from jaxaclnn.mx.format import MXArray, checked
 from jaxaclnn.transforms import forbid_gradient, map_under_vmap, vary
 
-BACKENDS: dict[str, Any] = {"xla": xla, "reference": reference}
+BACKENDS = {"xla": Backend("jaxaclnn.mx.xla"), "reference": Backend("jaxaclnn.mx.reference")}
 
 
 def mx_matmul_add(
@@ -39,16 +40,17 @@ def mx_matmul_add(
     arguments.shape("rhs", rhs.elements, k=lhs.shape[0], n=None)
     acc = arguments.array("acc", acc, (jnp.float32,))
     arguments.shape("acc", acc, m=lhs.shape[1], n=rhs.shape[1])
-    return matmul_add(dispatch.choose("mx_matmul_add", implementation, BACKENDS), acc, lhs, rhs)
+    return matmul_add(dispatch.request("mx_matmul_add", implementation, BACKENDS), acc, lhs, rhs)
 
 
 @jax.jit(static_argnums=0)
-def matmul_add(backend: str, acc: jax.Array, lhs: MXArray, rhs: MXArray) -> jax.Array:
+def matmul_add(wish: Request, acc: jax.Array, lhs: MXArray, rhs: MXArray) -> jax.Array:
     """Runs checked arguments."""
+    plan = dispatch.choose(wish, BACKENDS, acc, lhs, rhs)
     if acc.size == 0 or lhs.shape[0] == 0:
         return acc
     operands = vary(forbid_gradient("mx_matmul_add", (lhs, rhs)))
-    return acc + map_under_vmap(BACKENDS[backend].product, *operands)
+    return acc + map_under_vmap(functools.partial(dispatch.run, plan, "product"), *operands)
 
 
 def checked_operand(name: str, x: Any) -> MXArray:

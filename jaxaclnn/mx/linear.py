@@ -18,7 +18,7 @@ from jaxaclnn.transforms import vary
 
 
 class _Recipe(NamedTuple):
-    backend: str
+    backend: dispatch.Request
     dtype: np.dtype
     gradient_dtype: np.dtype
 
@@ -67,7 +67,7 @@ def mx_linear(
         arguments.shape("grad_into", grad_into, k=weight.shape[0], n=weight.shape[1])
         require(grad_into.dtype == jnp.float32, "grad_into", f"dtype {grad_into.dtype}", "float32")
     recipe = _Recipe(
-        dispatch.choose("mx_matmul_add", implementation, BACKENDS),
+        dispatch.request("mx_matmul_add", implementation, BACKENDS),
         element_type("dtype", dtype),
         element_type("gradient_dtype", gradient_dtype),
     )
@@ -77,7 +77,7 @@ def mx_linear(
 
 @jax.jit(static_argnums=(0, 2, 4))
 def _product(
-    backend: str, a: jax.Array, a_type: Any, b: jax.Array, b_type: Any, acc: Any = None
+    backend: dispatch.Request, a: jax.Array, a_type: Any, b: jax.Array, b_type: Any, acc: Any = None
 ) -> jax.Array:
     """`acc + a.T @ b`."""
     lhs = mx_quantize(a, dtype=a_type, rounding="ceil")
