@@ -19,16 +19,33 @@ def kept(problem: Problem, pairs: Pairs) -> jax.Array | None:
     """Which pairs survive dropout, or None if there is no dropout."""
     if problem.keep_bits is not None:
         return tables.read_bits(problem, problem.keep_bits, pairs)
-    if problem.dropout_seed is None or problem.head_offset is None:
+    if problem.dropout_seed is None:
         return None
-    first, second = problem.dropout_seed[0], problem.dropout_seed[1]
-    owner = () if problem.shared_dropout else (pairs.sequence, pairs.head + problem.head_offset)
-    row = (*owner, pairs.i)
-    # Rows and keys are hashed apart, leaving two multiplications a pair. A row has two words,
-    # because among millions of rows some would share one and so drop the same keys.
-    draw = (_hash(first, *row) ^ _hash(~second, pairs.j)) * _FIRST
-    draw = ((draw ^ (draw >> 15)) + _hash(second, *row)) * _SECOND
-    return draw <= np.uint32(max(round(problem.keep_probability * 2**32) - 1, 0))
+    row = row_words(problem, pairs.sequence, pairs.head, pairs.i)
+    return survives(problem.keep_probability, *row, key_word(problem, pairs.j))
+
+
+def row_words(
+    problem: Problem, sequence: jax.Array, head: jax.Array, i: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """A row has two, because among millions some would share one and so drop the same keys."""
+    assert problem.dropout_seed is not None and problem.head_offset is not None
+    owner = () if problem.shared_dropout else (sequence, head + problem.head_offset)
+    return _hash(problem.dropout_seed[0], *owner, i), _hash(problem.dropout_seed[1], *owner, i)
+
+
+def key_word(problem: Problem, j: jax.Array) -> jax.Array:
+    assert problem.dropout_seed is not None
+    return _hash(~problem.dropout_seed[1], j)
+
+
+def survives(
+    keep_probability: float, first: jax.Array, second: jax.Array, key: jax.Array
+) -> jax.Array:
+    """Rows and keys are hashed apart, which leaves two multiplications for each pair."""
+    draw = (first ^ key) * _FIRST
+    draw = ((draw ^ (draw >> 15)) + second) * _SECOND
+    return draw <= np.uint32(max(round(keep_probability * 2**32) - 1, 0))
 
 
 def _hash(state: jax.Array, *numbers: jax.Array) -> jax.Array:

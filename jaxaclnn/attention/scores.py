@@ -23,7 +23,7 @@ def logits(problem: Problem, operands: Operands, pairs: Pairs, dots: jax.Array) 
     if problem.softcap is None:
         scores = dots * problem.scale
     else:
-        scores = problem.softcap * _squashed(dots, problem.scale, problem.softcap)
+        scores = problem.softcap * squashed(dots, problem.scale, problem.softcap)
     if operands.bias is not None:
         bias = tables.read(problem, problem.bias_layout, operands.bias, pairs)
         scores += problem.bias_scale * bias.astype(jnp.float32)
@@ -37,7 +37,7 @@ def logit_slope(problem: Problem, dots: jax.Array) -> jax.Array | float:
     """The derivative of `logits` by `dots`."""
     if problem.softcap is None:
         return problem.scale
-    return problem.scale * (1 - _squashed(dots, problem.scale, problem.softcap) ** 2)
+    return problem.scale * (1 - squashed(dots, problem.scale, problem.softcap) ** 2)
 
 
 def slope_row(slopes: jax.Array, sequence: jax.Array) -> jax.Array:
@@ -47,10 +47,16 @@ def slope_row(slopes: jax.Array, sequence: jax.Array) -> jax.Array:
 
 def alibi_distance(problem: Problem, pairs: Pairs) -> jax.Array:
     """What the slopes multiply."""
-    distance = (pairs.i - pairs.j).astype(jnp.float32)
-    if problem.alibi_shift is not None:
-        distance += problem.alibi_shift[pairs.sequence].astype(jnp.float32)
-    return jnp.sqrt(jnp.abs(distance)) if problem.alibi_root else jnp.abs(distance)
+    shift = None if problem.alibi_shift is None else problem.alibi_shift[pairs.sequence]
+    return distance(pairs.i - pairs.j, shift, problem.alibi_root)
+
+
+def distance(behind: jax.Array, shift: jax.Array | None, root: bool) -> jax.Array:
+    """ALiBi's distance for a key that is `behind` its row by so many positions."""
+    signed = behind.astype(jnp.float32)
+    if shift is not None:
+        signed += shift.astype(jnp.float32)
+    return jnp.sqrt(jnp.abs(signed)) if root else jnp.abs(signed)
 
 
 def shift_for(row_max: jax.Array) -> jax.Array:
@@ -69,5 +75,6 @@ def softmax_delta(out: jax.Array, d_out: jax.Array, d_lse: jax.Array) -> jax.Arr
     return (d_out.astype(jnp.float32) * out.astype(jnp.float32)).sum(-1) - d_lse
 
 
-def _squashed(dots: jax.Array, scale: float, softcap: float) -> jax.Array:
+def squashed(dots: jax.Array, scale: float, softcap: float) -> jax.Array:
+    """The capped score over the cap."""
     return jnp.tanh(dots * (scale / softcap))
