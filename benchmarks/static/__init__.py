@@ -1,0 +1,1 @@
+"""Figures that the compilers give for kernels on chips that are not there. None is a timing."""

@@ -1,0 +1,24 @@
+"""Compiles our kernels and JAX's own, and compares what the compilers made of them."""
+
+import argparse
+import importlib
+import subprocess
+import sys
+from pathlib import Path
+
+NAMES = sorted(path.stem for path in Path(__file__).parent.glob("*_[tg]pu.py"))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.static", description=__doc__)
+    parser.add_argument("name", nargs="?", choices=NAMES, help="run only this one")
+    name = parser.parse_args().name
+    if name is not None:
+        importlib.import_module(f"benchmarks.static.{name}").main()
+        return
+    for name in NAMES:  # apart, because each compiler reads its dump settings once
+        subprocess.run([sys.executable, "-m", "benchmarks.static", name], check=True)
+
+
+if __name__ == "__main__":
+    main()
