@@ -1,0 +1,75 @@
+"""Launches a Mosaic GPU kernel, on a Hopper GPU or in the interpreter."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+from jaxaclnn.transforms import vary, varying_axes
+
+_WARPGROUP_AXIS = "warpgroup"
+# CUDA's limits on a grid's three axes, from the slowest to the fastest.
+_GRID_LIMITS = (2**16 - 1, 2**16 - 1, 2**31 - 1)
+
+
+def launch(
+    kernel: Callable[..., None],
+    operands: Sequence[Any],
+    *,
+    name: str,
+    out_shape: Any = (),
+    grid: Mapping[str, int],
+    warpgroups: int = 1,
+    scratch_shapes: Sequence[Any] = (),
+    interpret: bool,
+    **compiler_params: Any,
+) -> Any:
+    """Runs `kernel(*operands, *outputs, *scratch)`, with operands and outputs in global memory.
+
+    It appears as jaxaclnn_`name` in profiles. Each argument may be a pytree, and an operand may
+    be a `jax.new_ref`, to be updated in place. `grid` names up to three axes for
+    `lax.axis_index`; blocks start in row-major order, and only the last axis may pass 65,535.
+    """
+    sizes = list(grid.values())
+    if any(size > most for size, most in zip(sizes, _GRID_LIMITS[3 - len(sizes) :], strict=True)):
+        raise NotImplementedError(f"a grid of {dict(grid)} is too large for a GPU")
+    # The GPU has 64-bit numbers, but barriers and copies take 32-bit indices only.
+    with jax.enable_x64(False):
+        outputs = plgpu.kernel(
+            kernel,
+            kernel_name=f"jaxaclnn_{name}",
+            out_type=out_shape,
+            scratch_types=tuple(scratch_shapes),
+            grid=tuple(grid.values()),
+            grid_names=tuple(grid),
+            num_threads=warpgroups,
+            thread_name=_WARPGROUP_AXIS,
+            compiler_params=plgpu.CompilerParams(**compiler_params),
+            interpret=_checking_interpreter() if interpret else None,
+        )(*operands)
+    # Mosaic GPU types its results as equal on all devices, whatever went in.
+    return vary(outputs, varying_axes(operands))
+
+
+def warpgroup() -> jax.Array:
+    """Which of its block's warpgroups is running."""
+    return lax.axis_index(_WARPGROUP_AXIS)
+
+
+def swizzled(shape: Sequence[int], dtype: DTypeLike) -> Any:
+    """Shared memory whose last two axes are laid out as `wgmma` reads them.
+
+    It takes the widest swizzle that divides a row, which must be a multiple of 32 bytes.
+    """
+    bits = 8 * jnp.dtype(dtype).itemsize if dtype not in (jnp.int4, jnp.uint4) else 4
+    swizzle = next(size for size in (128, 64, 32) if shape[-1] * bits % (8 * size) == 0)
+    transforms = plgpu.TilingTransform((8, 8 * swizzle // bits)), plgpu.SwizzleTransform(swizzle)
+    return plgpu.SMEM(tuple(shape), dtype, transforms=transforms)
+
+
+def _checking_interpreter() -> Any:
+    return plgpu.InterpretGPUParams(detect_races=True, uninitialized_memory="nan")
