@@ -24,6 +24,10 @@ def ceil_div(numerator: int, denominator: int) -> int:
     return -(-numerator // denominator)
 
 
+def round_up(size: int, multiple: int) -> int:
+    return ceil_div(size, multiple) * multiple
+
+
 def even_size(total: int, most: int) -> int:
     """The size, at most `most`, that cuts `total` into the fewest and most nearly equal pieces."""
     return ceil_div(total, ceil_div(total, most))
