@@ -14,6 +14,7 @@ from jaxaclnn.attention.packing import (
     unpack,
 )
 from jaxaclnn.attention.tiles import AttentionTiles
+from jaxaclnn.attention.tpu.tiles import TpuAttentionTiles
 from jaxaclnn.attention.vjp import ATTENTION_RESIDUALS
 from jaxaclnn.errors import AclnnError
 from jaxaclnn.exchange.api import ExpertBatch, Window, attention_to_ffn, ffn_to_attention
@@ -29,6 +30,7 @@ from jaxaclnn.moe.weights import Int4Weights, Int8Weights, quantize_int4, quanti
 from jaxaclnn.mx.api import mx_matmul_add
 from jaxaclnn.mx.format import MXArray, mx_dequantize, mx_quantize
 from jaxaclnn.mx.linear import mx_linear
+from jaxaclnn.mx.tpu.tiles import TpuMXTiles
 
 __all__ = [
     "ATTENTION_RESIDUALS",
@@ -40,7 +42,9 @@ __all__ = [
     "Int4Weights",
     "Int8Weights",
     "MXArray",
+    "TpuMXTiles",
     "Routing",
+    "TpuAttentionTiles",
     "Window",
     "aclnn",
     "attention_to_ffn",

@@ -13,12 +13,16 @@ from jaxaclnn import dispatch
 from jaxaclnn.attention import scores
 from jaxaclnn.attention.problem import Operands, Problem, Result
 from jaxaclnn.attention.tiles import AttentionTiles, default_tiles
+from jaxaclnn.attention.tpu import tiles as tpu
 from jaxaclnn.dispatch import Backend, Plan, Request
 from jaxaclnn.transforms import full, map_under_vmap, vary
 
 BACKENDS = {
     "xla": Backend("jaxaclnn.attention.xla", AttentionTiles, default_tiles),
     "reference": Backend("jaxaclnn.attention.reference"),
+    "pallas_tpu": Backend(
+        "jaxaclnn.attention.tpu.kernels", tpu.TpuAttentionTiles, tpu.default_tiles, tpu.refusal
+    ),
 }
 
 # The `checkpoint_name` of what the backward pass keeps from the forward one.

@@ -1,0 +1,1 @@
+"""Attention's kernels for TPUs. Only `tiles` is loaded with the library."""

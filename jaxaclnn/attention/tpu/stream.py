@@ -1,0 +1,90 @@
+"""Streams one side of the attention matrix past a tile of the other, two copies deep.
+
+The number of steps follows the traced ranges, so what nobody sees is never copied. A run starts
+at any multiple of 128, not of the tile's size, which saves a step for most sequences.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from jaxaclnn.attention import ranged
+from jaxaclnn.attention.tpu.tiles import LANES
+from jaxaclnn.numerics import round_up
+
+
+class Runs(NamedTuple):
+    """For each resident tile, the steps that it takes. Prefetched to scalar memory."""
+
+    first: Any  # where step 0 starts
+    steps: Any  # with one more entry, 0, after the last tile
+    common_start: Any  # a step within these bounds needs no mask
+    common_stop: Any
+
+    def covers(self, tile: Any, start: Any, size: int) -> jax.Array:
+        return (start >= self.common_start[tile]) & (start + size <= self.common_stop[tile])
+
+
+def runs(ranges: ranged.Ranges, resident: int, streamed: int) -> Runs:
+    bounds = ranged.tile_bounds(ranges, resident)
+    first = bounds.start // LANES * LANES
+    steps = (bounds.stop - first + streamed - 1) // streamed
+    return Runs(first, jnp.pad(steps, (0, 1)), bounds.common_start, bounds.common_stop)
+
+
+def streamed_length(total: int, size: int) -> int:
+    """Padded so that a step from the last multiple of 128 stays inside."""
+    return round_up(total, LANES) + size - LANES
+
+
+def scratch() -> list[Any]:
+    """The last two arguments of `for_each_step`."""
+    return [pltpu.SemaphoreType.DMA((2,)), pltpu.SMEM((1,), jnp.int32)]
+
+
+def for_each_step(
+    steps: Callable[[Any], Any],
+    sources: Callable[[Any, Any], Sequence[Any]],
+    buffers: Sequence[Any],
+    body: Callable[[Any, Any], None],
+    arrived: Any,
+    parity_ref: Any,
+) -> None:
+    """Calls `body(step, slot)` once `sources(tile, step)` have landed in that slot of `buffers`.
+
+    The tile is the grid's axis 1. Its last step starts the first copies of the next tile.
+    """
+    tile = pl.program_id(1)
+    count = steps(tile)
+
+    def copies(tile: Any, step: Any, slot: Any) -> list[Any]:
+        pairs = zip(sources(tile, step), buffers, strict=True)
+        return [pltpu.make_async_copy(x, buffer.at[slot], arrived.at[slot]) for x, buffer in pairs]
+
+    def start(tile: Any, step: Any, slot: Any) -> None:
+        for copy in copies(tile, step, slot):
+            copy.start()
+
+    @pl.when(tile == 0)
+    def _() -> None:
+        parity_ref[0] = 0
+
+    parity = parity_ref[0]
+    nobody_started = (tile == 0) | (steps(jnp.maximum(tile - 1, 0)) == 0)
+    pl.when(nobody_started & (count > 0))(lambda: start(tile, 0, parity))
+
+    def one_step(step: Any, _: None) -> None:
+        slot, is_last = (parity + step) & 1, step + 1 == count
+        upcoming = jnp.where(is_last, tile + 1, tile), jnp.where(is_last, 0, step + 1)
+        pl.when(steps(upcoming[0]) > 0)(lambda: start(*upcoming, 1 - slot))
+        for copy in copies(tile, step, slot):
+            copy.wait()
+        body(step, slot)
+
+    lax.fori_loop(0, count, one_step, None)
+    parity_ref[0] = (parity + count) & 1

@@ -1,0 +1,66 @@
+"""Which calls the TPU kernels take, and with what tiles."""
+
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+
+from jaxaclnn import arguments
+from jaxaclnn.attention import ranged
+from jaxaclnn.attention.problem import Operands, Problem
+from jaxaclnn.chips import Chip
+from jaxaclnn.errors import require
+from jaxaclnn.numerics import even_size, round_up
+
+LANES = 128
+_LARGEST = 2048
+_MAX_TOKENS = 2**24  # four bounds for each tile have to fit the 1 MiB of scalar memory
+
+
+@dataclass(frozen=True)
+class TpuAttentionTiles:
+    """Tile sizes for attention's TPU kernels; pass one as `implementation=`.
+
+    Attributes:
+        forward: (query rows, keys) of a tile, both multiples of 128 up to 2,048.
+        backward: the same for the backward pass.
+        heads: the most query heads that share one load of keys and values going forward.
+        interpret: run the kernels in Pallas' interpreter, on any platform.
+    """
+
+    forward: tuple[int, int] = (512, 512)
+    backward: tuple[int, int] = (512, 512)
+    heads: int = 4
+    interpret: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("forward", "backward"):
+            sizes = arguments.indices(name, getattr(self, name))
+            arguments.shape(name, sizes, rows_and_keys=2)
+            fit = all(0 < size <= _LARGEST and size % LANES == 0 for size in sizes.tolist())
+            require(fit, name, getattr(self, name), f"multiples of {LANES} up to {_LARGEST}")
+            object.__setattr__(self, name, tuple(sizes.tolist()))
+        arguments.static_int("heads", self.heads, 1)
+        arguments.static_bool("interpret", self.interpret)
+
+
+def refusal(chip: Chip, problem: Problem, operands: Operands) -> str | None:
+    if (tokens := max(len(operands.query), len(operands.key))) > _MAX_TOKENS:
+        return f"the kernel takes up to {_MAX_TOKENS} tokens, not {tokens}"
+    return ranged.refusal(problem, operands, (jnp.bfloat16, jnp.float32))
+
+
+def default_tiles(chip: Chip, problem: Problem, operands: Operands) -> TpuAttentionTiles:
+    """A tile is large enough that its matmuls outlast the copies for the next one."""
+    rows, keys = (max(len(x), 1) for x in operands[:2])
+    # These chips do twice the arithmetic of a v5e for each byte that they read. Larger tiles waste
+    # more at the ends of sequences, so only the side that stays in VMEM grows, and only if long.
+    long = chip.tpu in ("v6e", "7x") and keys >= 2048 * (problem.key_offsets.size - 1)
+    alone = operands.query.shape[1] == operands.key.shape[1]
+
+    def fitted(total: int, most: int) -> int:
+        return round_up(even_size(total, most), LANES)
+
+    return TpuAttentionTiles(
+        forward=(fitted(rows, 1024 if long and alone else 512), fitted(keys, 512)),
+        backward=(fitted(rows, 512), fitted(keys, 1024 if long else 512)),
+    )
