@@ -163,7 +163,7 @@ def _compiler_output() -> Iterator[list[str]]:
 
 def _read(name: str, text: str, shared_bytes: int) -> Kernel:
     ptx, log = re.split(r"(?m)^(?=ptxas )", text, maxsplit=1)
-    spills = re.findall(r"(\d+) bytes spill", log)
+    spills = re.findall(r"(\d+) bytes spill", _search(r"stack frame(.*)", log))
     warnings = re.findall(r"(?m)^ptxas (?:warning|info\s*: \(C\d+\)|.*Performance Loss).*", log)
     language, code = ("SASS", _disassemble(ptx)) if shutil.which("nvdisasm") else ("PTX", ptx)
     loops = _innermost_loops(_instructions(code))

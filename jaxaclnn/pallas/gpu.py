@@ -60,13 +60,14 @@ def warpgroup() -> jax.Array:
     return lax.axis_index(_WARPGROUP_AXIS)
 
 
-def swizzled(shape: Sequence[int], dtype: DTypeLike) -> Any:
+def swizzled(shape: Sequence[int], dtype: DTypeLike, *, widest: int = 128) -> Any:
     """Shared memory whose last two axes are laid out as `wgmma` reads them.
 
-    It takes the widest swizzle that divides a row, which must be a multiple of 32 bytes.
+    The swizzle is the `widest` number of bytes that divides a row: 128, 64 or 32.
     """
     bits = 8 * jnp.dtype(dtype).itemsize if dtype not in (jnp.int4, jnp.uint4) else 4
-    swizzle = next(size for size in (128, 64, 32) if shape[-1] * bits % (8 * size) == 0)
+    row_bytes = shape[-1] * bits // 8
+    swizzle = next(size for size in (128, 64, 32) if size <= widest and row_bytes % size == 0)
     transforms = plgpu.TilingTransform((8, 8 * swizzle // bits)), plgpu.SwizzleTransform(swizzle)
     return plgpu.SMEM(tuple(shape), dtype, transforms=transforms)
 
