@@ -1,6 +1,7 @@
 """The W4A8 grouped matmul with its combine, at k 2048 and n 7168."""
 
 import functools
+import importlib
 import itertools
 from typing import Any
 
@@ -10,27 +11,11 @@ import numpy as np
 
 import jaxaclnn
 from benchmarks import timing
+from benchmarks.grouped_matmul_calls import TOP, K, N, draw_rows, draw_weights, group_sizes, ours
 from benchmarks.peers import Ask
+from jaxaclnn import chips
 
-K, N, EXPERTS, TOP = 2048, 7168, 16, 8
-
-
-def draw_weights(experts: int, groups: int = 1) -> jaxaclnn.Int4Weights:
-    words = np.random.default_rng(0).integers(0, 2**32, (experts, K, N // 8), np.uint32)
-    return jaxaclnn.Int4Weights.from_packed(words, jnp.full((experts, groups, N), 0.01))
-
-
-def draw_rows(sizes: np.ndarray) -> tuple[jax.Array, ...]:
-    """x, group sizes, row index, x_scale and routing weights; every token has TOP rows."""
-    rng, rows = np.random.default_rng(0), sizes.sum()
-    x = rng.integers(-127, 128, (rows, K), np.int8)
-    return tuple(map(jnp.asarray, (x, sizes, rng.permutation(rows) // TOP, *rng.random((2, rows)))))
-
-
-def ours(weights: Any, x: Any, sizes: Any, index: Any, x_scale: Any, routing: Any) -> jax.Array:
-    return jaxaclnn.grouped_matmul_finalize_routing(
-        x, weights, sizes, index, num_rows=len(x) // TOP, x_scale=x_scale, routing_weights=routing
-    )
+EXPERTS = 16
 
 
 def ragged(weights: Any, x: Any, sizes: Any, index: Any, x_scale: Any, routing: Any) -> jax.Array:
@@ -42,21 +27,13 @@ def ragged(weights: Any, x: Any, sizes: Any, index: Any, x_scale: Any, routing: 
     return jax.ops.segment_sum(rows, index, len(x) // TOP)
 
 
-def group_sizes(rows: int, routing: str) -> np.ndarray:
-    """Even, or skewed by Zipf's law: expert r is chosen in proportion to 1 / r."""
-    if routing == "even":
-        return np.full(EXPERTS, rows // EXPERTS)
-    popularity = 1 / np.arange(1, EXPERTS + 1)
-    return np.random.default_rng(0).multinomial(rows, popularity / popularity.sum())
-
-
 def against_peers(ask: Ask | None) -> None:
     timing.heading("W4A8 grouped matmul with its combine, k 2048, n 7168, 16 experts")
     weights, grouped = draw_weights(EXPERTS), draw_weights(EXPERTS, K // 128)
     unpacked = jax.jit(jaxaclnn.Int4Weights.unpack)(weights), weights.scale
     int8_dot = functools.partial(jnp.dot, preferred_element_type=jnp.int32)
     for rows, routing in itertools.product((64, 2048), ("even", "skewed")):
-        sizes = group_sizes(rows, routing)
+        sizes = group_sizes(rows, routing, EXPERTS)
         arrays = draw_rows(sizes)
         timers = {
             "ours": timing.timer(ours, weights, *arrays),
@@ -105,5 +82,9 @@ def many_experts() -> None:
 
 
 def main(ask: Ask | None) -> None:
+    chip = chips.traced_for()
+    if chip.tpu or chip.is_hopper:  # the kernels have peers and targets of their own
+        importlib.import_module(f"benchmarks.grouped_matmul_{'tpu' if chip.tpu else 'gpu'}").main()
+        return
     against_peers(ask)
     many_experts()

@@ -26,6 +26,7 @@ from jaxaclnn.moe.api import grouped_matmul, grouped_matmul_finalize_routing
 from jaxaclnn.moe.checkpoints import from_awq, from_compressed_tensors, from_gptq, from_vllm_ascend
 from jaxaclnn.moe.routing import Routing, gather_rows, route
 from jaxaclnn.moe.tiles import GroupedMatmulTiles
+from jaxaclnn.moe.tpu.tiles import TpuGroupedMatmulTiles
 from jaxaclnn.moe.weights import Int4Weights, Int8Weights, quantize_int4, quantize_int8
 from jaxaclnn.mx.api import mx_matmul_add
 from jaxaclnn.mx.format import MXArray, mx_dequantize, mx_quantize
@@ -42,9 +43,10 @@ __all__ = [
     "Int4Weights",
     "Int8Weights",
     "MXArray",
-    "TpuMXTiles",
     "Routing",
     "TpuAttentionTiles",
+    "TpuGroupedMatmulTiles",
+    "TpuMXTiles",
     "Window",
     "aclnn",
     "attention_to_ffn",

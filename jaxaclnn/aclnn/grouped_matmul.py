@@ -10,7 +10,6 @@ from jaxaclnn.arguments import INT32_MAX, ArrayInput
 from jaxaclnn.errors import require
 from jaxaclnn.moe import api, vjp
 from jaxaclnn.moe.problem import Combine
-from jaxaclnn.moe.tiles import GroupedMatmulTiles
 from jaxaclnn.moe.weights import Int4Weights
 from jaxaclnn.vendor import limits
 from jaxaclnn.vendor.scale_words import decode_scale
@@ -36,7 +35,7 @@ def grouped_matmul_finalize_routing(
     group_list_type: int = 1,
     output_bs: int | None = None,
     strict: bool = False,
-    implementation: str | GroupedMatmulTiles | None = None,
+    implementation: vjp.Implementation = None,
 ) -> jax.Array:
     """The W4A8 grouped matmul and combine, with CANN's arguments and conventions.
 

@@ -12,7 +12,6 @@ from jaxaclnn.dispatch import Request
 from jaxaclnn.errors import require
 from jaxaclnn.moe import vjp
 from jaxaclnn.moe.problem import Combine, Problem, routed
-from jaxaclnn.moe.tiles import GroupedMatmulTiles
 from jaxaclnn.moe.weights import QuantizedWeights, checked
 from jaxaclnn.numerics import offsets_of
 from jaxaclnn.transforms import STATIC
@@ -24,7 +23,7 @@ def grouped_matmul(
     group_sizes: ArrayInput,
     *,
     x_scale: ArrayInput | None = None,
-    implementation: str | GroupedMatmulTiles | None = None,
+    implementation: vjp.Implementation = None,
 ) -> jax.Array:
     """Multiplies each expert's rows by its matrix: `out[i] = x[i] @ w[expert of i] * x_scale[i]`.
 
@@ -38,7 +37,8 @@ def grouped_matmul(
             in int32. Floats of two different types are multiplied in float32.
         group_sizes: [e] row counts. A negative one is 0, and rows past m do not exist.
         x_scale: [m] floats, such as those from `quantize_int8`.
-        implementation: None for the fastest back end, a back end's name, or `GroupedMatmulTiles`.
+        implementation: None for the fastest back end, a back end's name, or its tiles:
+            `GroupedMatmulTiles`, `TpuGroupedMatmulTiles` or `GpuGroupedMatmulTiles`.
 
     Returns:
         float32 [m, n].
@@ -63,7 +63,7 @@ def grouped_matmul_finalize_routing(
     shared: ArrayInput | None = None,
     shared_weight: ArrayInput = 1.0,
     shared_offset: int = 0,
-    implementation: str | GroupedMatmulTiles | None = None,
+    implementation: vjp.Implementation = None,
 ) -> jax.Array:
     """`grouped_matmul`, with the rows weighted and summed back into token order.
 

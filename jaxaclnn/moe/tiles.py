@@ -34,9 +34,12 @@ class GroupedMatmulTiles:
         object.__setattr__(self, "rows", tuple(sizes.tolist()))
 
 
+# Each step of a loop costs an accelerator a launch, so tiles are large. Not measured.
+ACCELERATOR_COMBINE_ROWS = 4096
+
+
 def default_tiles(chip: Chip, *call: object) -> GroupedMatmulTiles:
     """Tiles affect speed and float rounding only."""
     if chip.is_cpu:
         return GroupedMatmulTiles((256, 128, 48, 16, 4))
-    # Each step of a loop costs an accelerator a launch, so tiles are large. Not measured.
-    return GroupedMatmulTiles((1024, 128), slab=2**26, overhead=256, combine_rows=4096)
+    return GroupedMatmulTiles((1024, 128), 2**26, 256, ACCELERATOR_COMBINE_ROWS)

@@ -10,6 +10,7 @@ from jaxaclnn import dispatch
 from jaxaclnn.dispatch import Backend, Plan, Request
 from jaxaclnn.moe.problem import Combine, Problem, routed
 from jaxaclnn.moe.tiles import GroupedMatmulTiles, default_tiles
+from jaxaclnn.moe.tpu import tiles as tpu
 from jaxaclnn.moe.weights import QuantizedWeights
 from jaxaclnn.numerics import take_rows
 from jaxaclnn.transforms import forbid_gradient, full, map_under_vmap, vary
@@ -17,7 +18,11 @@ from jaxaclnn.transforms import forbid_gradient, full, map_under_vmap, vary
 BACKENDS = {
     "xla": Backend("jaxaclnn.moe.xla", GroupedMatmulTiles, default_tiles),
     "reference": Backend("jaxaclnn.moe.reference"),
+    "pallas_tpu": Backend(
+        "jaxaclnn.moe.tpu.kernel", tpu.TpuGroupedMatmulTiles, tpu.default_tiles, tpu.refusal
+    ),
 }
+Implementation = str | GroupedMatmulTiles | tpu.TpuGroupedMatmulTiles | None
 _NO_GRADIENT: Any = None  # the cotangent of an integer array
 
 

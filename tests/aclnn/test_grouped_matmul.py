@@ -4,13 +4,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from jaxaclnn import aclnn
 from jaxaclnn.aclnn import grouped_matmul_finalize_routing as finalize
-from tests.moe.oracle import SMALL_TILES, each_backend, experts_of_rows, pack
-from tests.support import TRANSFORMATIONS, assert_close, assert_transforms, f64, refused
+from tests.moe.harness import (
+    each_backend,
+    each_backend_and_transformation,
+    each_kernel,
+    on_any_routing,
+    sizes_for,
+)
+from tests.moe.oracle import experts_of_rows, pack
+from tests.support import assert_close, assert_transforms, f64, refused
 
 
 def draw(rng, sizes, m, k, n, groups, tokens):
@@ -46,11 +51,20 @@ PLACEMENT = {"shared_input_weight": 0.5, "shared_input_offset": 1}
 
 
 @each_backend
-@pytest.mark.parametrize("groups", [1, 4])
-@given(sizes=st.lists(st.integers(-1, 9), min_size=3, max_size=3), seed=st.integers(0, 999))
-def test_any_bias_has_its_literal_meaning(backend, groups, sizes, seed):
-    arrays, want = draw(np.random.default_rng(seed), sizes, 19, 20, 24, groups, tokens=25)
-    assert_close(finalize(**arrays, **PLACEMENT, output_bs=25, implementation=backend), want)
+@pytest.mark.parametrize("groups", [1, 3])
+def test_any_bias_has_its_literal_meaning(backend, groups):
+    @on_any_routing(backend)
+    def _(sizes, rng):
+        arrays, want = draw(rng, sizes, *sizes_for(backend), groups, tokens=35)
+        assert_close(finalize(**arrays, **PLACEMENT, output_bs=35, implementation=backend), want)
+
+
+@each_kernel
+@pytest.mark.sampled
+def test_each_of_many_experts_gets_its_own_bias(backend, rng):
+    sizes = [0, 37, 0, 0, 0, 0, 0, 0, 0, 30, 2]
+    arrays, want = draw(rng, sizes, 75, 192, sizes_for(backend).n, 3, tokens=9)
+    assert_close(finalize(**arrays, **PLACEMENT, output_bs=9, implementation=backend), want)
 
 
 def test_the_vendors_size_with_a_shared_input(rng):
@@ -58,13 +72,13 @@ def test_the_vendors_size_with_a_shared_input(rng):
     assert_close(finalize(**arrays, **PLACEMENT, output_bs=8, strict=True), want)
 
 
-@pytest.mark.parametrize("transformation", TRANSFORMATIONS)
-def test_transformations(transformation, rng):
+@each_backend_and_transformation
+def test_transformations(backend, transformation, rng):
     def call(arrays):
         arrays = arrays | {"w": arrays["w"].astype("i4")}  # the x64 harness widens every integer
-        return finalize(**arrays, **PLACEMENT, output_bs=4, implementation=SMALL_TILES)
+        return finalize(**arrays, **PLACEMENT, output_bs=4, implementation=backend)
 
-    cases = [draw(rng, sizes, 9, 8, 8, 2, tokens=4) for sizes in ([2, 5], [9, 0])]
+    cases = [draw(rng, sizes, 9, 64, 8, 2, tokens=4) for sizes in ([2, 5], [9, 0])]
     assert_transforms(transformation, call, [(a,) for a, _ in cases], [y for _, y in cases])
 
 

@@ -1,17 +1,11 @@
 """The grouped matmul in NumPy float64, and int4 packing written from its definition."""
 
 import numpy as np
-import pytest
 
 from jaxaclnn import GroupedMatmulTiles, Int4Weights, Int8Weights
 from tests.support import f64
 
 SMALL_TILES = GroupedMatmulTiles((8, 3), slab=160, overhead=1, combine_rows=4)
-
-# A new back end joins the whole suite by joining this list.
-each_backend = pytest.mark.parametrize(
-    "backend", [pytest.param(SMALL_TILES, id="xla"), "reference"]
-)
 
 
 def pack(integers):
@@ -39,6 +33,13 @@ def draw_rows(rng, kind, shape):
     if kind in ("int4", "int8"):
         return rng.integers(-128, 128, shape).astype("i1")
     return rng.standard_normal(shape).astype(kind)
+
+
+def draw_routing(rng, sizes, rows, tokens):
+    """row_index with strays and repeats, x_scale and routing weights; NaN on rows of padding."""
+    factors = rng.standard_normal((2, rows)).astype("f4")
+    factors[:, len(experts_of_rows(sizes, rows)) :] = np.nan
+    return rng.integers(-2, tokens + 2, rows), *factors
 
 
 def experts_of_rows(sizes, rows):

@@ -16,7 +16,8 @@ from jaxaclnn import (
     quantize_int8,
 )
 from tests.moe import oracle
-from tests.moe.oracle import draw_rows, draw_weights, each_backend
+from tests.moe.harness import each_backend, each_backend_and_transformation, each_float_backend
+from tests.moe.oracle import draw_rows, draw_weights
 from tests.support import (
     TRANSFORMATIONS,
     assert_close,
@@ -27,17 +28,34 @@ from tests.support import (
 )
 
 
-@each_backend
-@pytest.mark.parametrize("transformation", TRANSFORMATIONS)
+@each_backend_and_transformation
 def test_transformations(backend, transformation, rng):
-    (packed, real), ones = draw_weights(rng, "int4", (3, 8, 16), groups=2), np.ones(10)
+    weights, real = draw_weights(rng, "int4", (3, 64, 16), groups=2)
+
+    def finalize(x, sizes, index, routing_weights):
+        options = {"routing_weights": routing_weights, "implementation": backend}
+        return grouped_matmul_finalize_routing(x, weights, sizes, index, num_rows=4, **options)
+
+    examples, wanted = [], []
+    for sizes in (np.int32([2, 0, 7]), np.int32([4, 4, 2])):
+        x, index = draw_rows(rng, "int4", (10, 64)), rng.integers(0, 4, 10, np.int32)
+        examples.append((x, sizes, index, rng.random(10, "f4")))
+        wanted.append(oracle.finalize(x, real, sizes, index, 4, np.ones(10), examples[-1][-1]))
+    assert_transforms(transformation, finalize, examples, wanted)
+
+
+@each_float_backend
+@pytest.mark.parametrize("transformation", TRANSFORMATIONS)
+def test_transformations_of_gradients(backend, transformation, rng):
+    (_, real), ones = draw_weights(rng, "f4", (3, 8, 16)), np.ones(10)
 
     def step(x, w, sizes, index, routing_weights, d_out):
         def finalize(x, w):
             options = {"routing_weights": routing_weights, "implementation": backend}
             return grouped_matmul_finalize_routing(x, w, sizes, index, num_rows=4, **options)
 
-        return finalize(x, packed), jax.vjp(finalize, x.astype("f4"), w)[1](d_out)
+        out, pull_back = jax.vjp(finalize, x.astype("f4"), w)
+        return out, pull_back(d_out)
 
     examples, wanted = [], []
     for sizes in (np.int32([2, 0, 7]), np.int32([4, 4, 2])):
@@ -49,7 +67,7 @@ def test_transformations(backend, transformation, rng):
     assert_transforms(transformation, step, examples, wanted)
 
 
-@each_backend
+@each_float_backend
 def test_replicated_rows_get_the_sum_of_all_column_shards_gradients(backend, rng):
     (w, real), x = draw_weights(rng, "f4", (2, 4, 6)), draw_rows(rng, "f4", (5, 4))
     split = jax.shard_map(
@@ -61,7 +79,7 @@ def test_replicated_rows_get_the_sum_of_all_column_shards_gradients(backend, rng
     assert_close(jax.jit(jax.grad(lambda x: split(x, w).sum()))(x), real.sum(2)[[0, 0, 1, 1, 1]])
 
 
-@each_backend
+@each_float_backend
 def test_nan_stays_in_its_token_and_its_expert(backend, rng):
     (w, _), x = draw_weights(rng, "f4", (4, 4, 6)), draw_rows(rng, "f4", (6, 4))
     x[2, 0] = w[3] = np.nan
@@ -80,7 +98,7 @@ def test_nan_stays_in_its_token_and_its_expert(backend, rng):
     ]
 
 
-@each_backend
+@each_float_backend
 @pytest.mark.parametrize("empty", ["m", "e", "k", "n", "tokens"])
 def test_empty_arrays(backend, empty):
     m, e, k, n, tokens = (0 if name == empty else 8 for name in ("m", "e", "k", "n", "tokens"))
@@ -93,6 +111,26 @@ def test_empty_arrays(backend, empty):
     results = (out, *pull_back(jnp.ones_like(out)))
     assert [x.shape for x in results] == [(tokens, n), (m, k), (e, k, n)]
     assert not any(x.any() for x in results)
+
+
+@each_backend
+def test_a_nan_scale_stays_in_its_token_and_its_expert(backend, rng):
+    (weights, _), x = draw_weights(rng, "int4", (4, 32, 8)), draw_rows(rng, "int4", (7, 32))
+    weights = Int4Weights(weights.packed, weights.scale.at[1:3].set(np.nan))
+    call = (x, weights, [3, 0, 2, 2], [0, 1, 2, 3, -1, 4, 9])
+    x_scale = [1, np.nan, 1, 1, 1, 1, np.nan]
+    out = grouped_matmul_finalize_routing(
+        *call, num_rows=5, x_scale=x_scale, implementation=backend
+    )
+    assert np.isnan(out).any(1).tolist() == [False, True, False, True, False]
+
+
+@each_backend
+@pytest.mark.parametrize(("m", "tokens"), [(0, 3), (3, 0)])
+def test_quantized_calls_without_rows(backend, m, tokens, rng):
+    call = (np.ones((m, 32), "i1"), draw_weights(rng, "int4", (1, 32, 8))[0], [m], np.arange(m))
+    out = grouped_matmul_finalize_routing(*call, num_rows=tokens, implementation=backend)
+    np.testing.assert_array_equal(out, np.zeros((tokens, 8), "f4"), strict=True)
 
 
 def test_quantized_calls_raise_instead_of_giving_a_zero_gradient():

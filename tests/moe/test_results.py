@@ -8,44 +8,36 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxaclnn import Int4Weights, grouped_matmul, grouped_matmul_finalize_routing, quantize_int4
+from tests.backends import is_interpreted
 from tests.moe import oracle
-from tests.moe.oracle import draw_rows, draw_weights, each_backend, pack
+from tests.moe.harness import (
+    assert_both_matmuls,
+    each_backend,
+    each_float_backend,
+    on_any_routing,
+    sizes_for,
+)
+from tests.moe.oracle import draw_routing, draw_rows, draw_weights, pack
 from tests.support import assert_close, assert_same_bits, assert_trees_close, f64
 
 SIZES = st.lists(st.integers(-1, 13), min_size=4, max_size=4)  # they may total more than m
 
 
-def draw_routing(rng, sizes, rows, tokens):
-    """row_index with strays and repeats, x_scale and routing weights; NaN on rows of padding."""
-    factors = rng.standard_normal((2, rows)).astype("f4")
-    factors[:, len(oracle.experts_of_rows(sizes, rows)) :] = np.nan
-    return rng.integers(-2, tokens + 2, rows), *factors
-
-
 @each_backend
 @pytest.mark.parametrize(
-    ("kind", "groups", "offset"),
-    [("int4", 1, False), ("int4", 3, True), ("int8", 2, True), ("float32", 1, False)],
+    ("kind", "groups", "offset"), [("int4", 1, False), ("int4", 3, True), ("int8", 2, True)]
 )
-@given(sizes=SIZES, seed=st.integers(0, 999))
-def test_any_routing(backend, kind, groups, offset, sizes, seed):
-    rng = np.random.default_rng(seed)
-    weights, real = draw_weights(rng, kind, (4, 18, 40), groups, offset)
-    x = draw_rows(rng, kind, (29, 18))
-    index, x_scale, routing_weights = draw_routing(rng, sizes, 29, 7)
-    shared = rng.standard_normal((3, 40)).astype(jnp.bfloat16)
+def test_any_routing(backend, kind, groups, offset):
+    @on_any_routing(backend)
+    def _(sizes, rng):
+        assert_both_matmuls(backend, rng, kind, sizes, sizes_for(backend), groups, offset)
 
-    plain = grouped_matmul(x, weights, sizes, x_scale=x_scale, implementation=backend)
-    assert_close(plain, oracle.matmul(x, real, sizes, x_scale))
-    assert not np.asarray(plain)[np.isnan(x_scale)].any()
 
-    want = oracle.finalize(x, real, sizes, index, 7, x_scale, routing_weights)
-    want[2:5] += 0.5 * f64(shared)
-    options = {"x_scale": x_scale, "routing_weights": routing_weights, "implementation": backend}
-    options |= {"shared": shared, "shared_weight": 0.5, "shared_offset": 2}
-    got = grouped_matmul_finalize_routing(x, weights, sizes, index, num_rows=7, **options)
-    assert got.dtype == np.float32
-    assert_close(got, want)
+@each_float_backend
+def test_any_routing_with_float_weights(backend):
+    @on_any_routing(backend)
+    def _(sizes, rng):
+        assert_both_matmuls(backend, rng, "float32", sizes, sizes_for(backend))
 
 
 @jax.jit(static_argnums=0)
@@ -59,7 +51,7 @@ def float_gradients(backend, sizes, index, d_out, *operands):
     return jax.vjp(finalize, *operands)[1](d_out)
 
 
-@each_backend
+@each_float_backend
 @given(sizes=SIZES, seed=st.integers(0, 999))
 def test_float_gradients(backend, sizes, seed):
     rng = np.random.default_rng(seed)
@@ -71,7 +63,7 @@ def test_float_gradients(backend, sizes, seed):
     assert_trees_close(got, oracle.finalize_gradients(x, real, sizes, index, *factors, d_out))
 
 
-@each_backend
+@each_float_backend
 @pytest.mark.parametrize(
     "types", [(jnp.bfloat16,) * 2, (jnp.float16,) * 2, (jnp.float32, jnp.bfloat16)]
 )
@@ -152,10 +144,10 @@ class TestKnownValues:
             grouped_matmul_finalize_routing(
                 *call, index, num_rows=others + 1, implementation=backend
             )
-            for _ in range(100)
+            for _ in range(2 if is_interpreted(backend) else 100)
         )
         assert first[others, 0] == 0  # 1 is lost beside 2^24; any other order but one gives 1
-        assert_same_bits(later, [first] * 99)
+        assert_same_bits(later, [first] * len(later))
 
     def test_huge_counts_do_not_wrap(self, backend):
         weights = by_expert([[1], [2], [3]], [1, 1, 1])

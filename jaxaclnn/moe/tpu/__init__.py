@@ -1,0 +1,1 @@
+"""The grouped matmul's Mosaic TPU kernel."""

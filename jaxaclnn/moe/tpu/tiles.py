@@ -1,0 +1,118 @@
+"""Which calls the TPU kernel covers, and its tile sizes."""
+
+import math
+from dataclasses import dataclass, replace
+
+from jaxaclnn import arguments
+from jaxaclnn.chips import Chip
+from jaxaclnn.errors import require
+from jaxaclnn.moe.problem import Combine, Problem
+from jaxaclnn.moe.weights import Int4Weights, QuantizedWeights
+from jaxaclnn.numerics import ceil_div
+
+LANES = 128
+ROW_UNIT = 32  # the rows of one vector register of int8
+COLUMNS = 8 * LANES  # the int4 columns of one register of words
+MOST_UNROLLED_GROUPS = 16
+_SMEM_WORDS = 240_000  # of the 2^18 that there are
+
+
+@dataclass(frozen=True)
+class TpuGroupedMatmulTiles:
+    """Tile sizes for the grouped matmul's TPU kernel; pass one as `implementation=`.
+
+    A tile is always 1024 columns wide, which is one vector register of packed words.
+
+    Attributes:
+        rows: the rows multiplied at once, a multiple of 32.
+        block_rows: the rows fetched at once, a multiple of 32 and at least `rows`.
+        depth: about how much of k one step of the inner loop takes, a multiple of 128.
+        fuse_combine: sum the rows into their tokens in VMEM, which has to hold 8 KiB a token.
+        interpret: run in Pallas' interpreter, on any device.
+    """
+
+    rows: int = 128
+    block_rows: int = 1024
+    depth: int = 2048
+    fuse_combine: bool = True
+    interpret: bool = False
+
+    def __post_init__(self) -> None:
+        for name, unit in (("rows", ROW_UNIT), ("block_rows", ROW_UNIT), ("depth", LANES)):
+            size = arguments.static_int(name, getattr(self, name), 1)
+            require(size % unit == 0, name, size, f"a multiple of {unit}")
+        require(self.block_rows >= self.rows, "block_rows", self.block_rows, "at least `rows`")
+        arguments.static_bool("fuse_combine", self.fuse_combine)
+        arguments.static_bool("interpret", self.interpret)
+
+
+_SMALLEST = TpuGroupedMatmulTiles(ROW_UNIT, ROW_UNIT, 512, fuse_combine=False)
+
+
+def default_tiles(chip: Chip, problem: Problem) -> TpuGroupedMatmulTiles:
+    """The first that fits VMEM, from the fastest down."""
+    m, experts = len(problem.x), problem.weights.shape[0]
+    # With this many rows, multiplying takes as long as unpacking the weights beside it.
+    balanced = 128 if chip.tpu in ("v5e", "v5p") else 256
+    rows = min(balanced, _round_up(2 * m // max(experts, 1) + 1, ROW_UNIT))
+    block_rows = max(min(8 * rows, _round_up(m, ROW_UNIT)), rows)
+    # TPU7x has no integer matrix unit, and float32 holds 1024 products of two int8 exactly.
+    depth = 1024 if chip.tpu == "7x" and not isinstance(problem.weights, Int4Weights) else 2048
+    fastest = TpuGroupedMatmulTiles(rows, block_rows, depth)
+    shorter = replace(fastest, block_rows=rows)
+    unfused = [replace(tiles, fuse_combine=False) for tiles in (fastest, shorter)]
+    options = (fastest, shorter, *unfused)
+    return next((tiles for tiles in options if not misfit(chip, problem, tiles)), _SMALLEST)
+
+
+def refusal(chip: Chip, problem: Problem) -> str | None:
+    if not isinstance(problem.weights, QuantizedWeights):
+        return "the kernel takes Int4Weights and Int8Weights, not floats"
+    k, groups = problem.weights.shape[1], problem.weights.scale.shape[1]
+    if min(groups, groups_per_span(k // groups)) > MOST_UNROLLED_GROUPS:
+        return (
+            f"{groups} scale groups of {k // groups} rows; the kernel takes groups of a multiple "
+            f"of 8 rows, or at most {MOST_UNROLLED_GROUPS} of any size"
+        )
+    return misfit(chip, problem, default_tiles(chip, problem))
+
+
+def misfit(chip: Chip, problem: Problem, tiles: TpuGroupedMatmulTiles) -> str | None:
+    """Why the chip's memories cannot hold these tiles, if they cannot."""
+    needed = vmem_bytes(problem, tiles)
+    if needed > chip.vmem_bytes * 7 // 8:
+        return f"tiles over k = {problem.x.shape[1]} need {needed >> 20} MiB, more than fits VMEM"
+    m, experts = len(problem.x), problem.weights.shape[0]
+    visits = ceil_div(m, tiles.block_rows) + min(experts, m)
+    if 4 * visits + (m + tiles.rows if _fused(problem, tiles) else 0) > _SMEM_WORDS:
+        return f"the indices for {m} rows of {experts} experts do not fit the scalar memory"
+    return None
+
+
+def vmem_bytes(problem: Problem, tiles: TpuGroupedMatmulTiles) -> int:
+    """An upper estimate: two buffers for each block, and room for what the registers spill."""
+    weights = problem.weights
+    assert isinstance(weights, QuantizedWeights)
+    k, groups = _round_up(weights.shape[1], LANES), weights.scale.shape[1]
+    matrix = k * COLUMNS // (2 if isinstance(weights, Int4Weights) else 1)
+    scales = (2 * _round_up(groups, 8) + 8) * COLUMNS * 4
+    rows = tiles.block_rows * (k + 4 * LANES)
+    combine = _fused(problem, tiles)
+    out_rows = tiles.block_rows if combine is None else combine.num_rows
+    # The compiler may keep every unrolled group's products at once.
+    products = 4 * (6 + min(groups, MOST_UNROLLED_GROUPS)) * (tiles.rows + ROW_UNIT)
+    spills = (products + 4 * min(k, tiles.depth)) * COLUMNS + 2**21
+    return 2 * (matrix + scales + rows + _round_up(out_rows, 8) * COLUMNS * 4) + spills
+
+
+def groups_per_span(size: int) -> int:
+    """How many scale groups of `size` rows it takes to end on a register's last lane."""
+    return LANES // math.gcd(size, LANES)
+
+
+def _fused(problem: Problem, tiles: TpuGroupedMatmulTiles) -> Combine | None:
+    return problem.combine if tiles.fuse_combine else None
+
+
+def _round_up(size: int, unit: int) -> int:
+    return ceil_div(size, unit) * unit
