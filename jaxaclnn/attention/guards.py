@@ -25,7 +25,7 @@ class RowTerms(NamedTuple):
 
 def spoil_result(result: Result, operands: Operands, ranges: Ranges) -> Result:
     """Puts NaN into the rows that saw a number that is not finite. `ranges` may be padded."""
-    query, key, value = (~jnp.isfinite(x).all(-1) for x in operands[:3])
+    query, key, value = map(_not_finite, operands[:3])
     ranges = Ranges(*(x[: len(query)] for x in ranges))
     sees_bad_key = jnp.repeat(_any_within(key | value, ranges), query.shape[1] // key.shape[1], 1)
     spoiled = sees_bad_key | (query & (ranges.stop > ranges.start)[:, None])
@@ -60,6 +60,11 @@ def finish_gradients(
         d_slopes = d_slopes.sum(0, keepdims=True) if len(operands.slopes) == 1 else d_slopes
     d_key, d_value = _spoil(grads.key, reached), _spoil(grads.value, reached)
     return Operands(_spoil(grads.query, bad), d_key, d_value, slopes=d_slopes)
+
+
+def _not_finite(x: jax.Array) -> jax.Array:
+    # In floats, because a TPU's compiler takes seconds over a reduction of booleans.
+    return jnp.where(jnp.isfinite(x), jnp.float32(0), 1).max(-1) > 0
 
 
 def _any_within(flags: jax.Array, ranges: Ranges) -> jax.Array:

@@ -2,11 +2,13 @@
 
 One kernel gives all three gradients, so the weights are recomputed once. The query's gradient is
 summed in HBM, by one core for each key head and in the order of the keys, so runs repeat exactly.
+A block of scores is [keys, rows], which leaves no product that needs it transposed.
 """
 
 import functools
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any, Collection, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,19 +19,17 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxaclnn.attention import guards, ranged
 from jaxaclnn.attention.problem import Operands, Problem, Result
 from jaxaclnn.attention.tpu import layout, stream
-from jaxaclnn.attention.tpu.layout import SUBLANES, matmul
-from jaxaclnn.attention.tpu.tiles import LANES, TpuAttentionTiles
-from jaxaclnn.numerics import round_up
+from jaxaclnn.attention.tpu.layout import SUBLANES, as_column, matmul, widened
+from jaxaclnn.attention.tpu.tiles import LANES, VMEM_LIMIT, TpuAttentionTiles, largest_divisor
+from jaxaclnn.numerics import finite_or, round_up
 from jaxaclnn.pallas.tpu import launch
-from jaxaclnn.transforms import full
 
-X = dict(r=256, k=512, ahead=1)
 
 @dataclass(frozen=True)
 class _Settings:
     scoring: ranged.Scoring
     vector_types: Any
-    group: int
+    parties: int  # of query heads that step together, for each key head
     slopes_wanted: bool
 
 
@@ -37,9 +37,17 @@ class _Keys(NamedTuple):
     """What stays in VMEM."""
 
     key: Any  # [keys, D]
-    key_transposed: Any
     value: Any  # [keys, Dv]
-    words: Any  # for dropout, or None
+    word: Any  # for dropout, or None
+    transposed: Any = None  # [D, keys]
+
+
+class _Rows(NamedTuple):
+    """What streams past."""
+
+    query: Any  # [heads, rows, D]
+    d_out: Any  # [heads, rows, Dv]
+    vectors: Any  # int32 [heads, 8 or 16, rows]: stacked, so that one copy moves them all
 
 
 def backward(
@@ -52,69 +60,104 @@ def backward(
     tiles: TpuAttentionTiles,
 ) -> Operands:
     query, key, value = operands[:3]
-    (total, heads, size), (_, key_heads, value_size) = query.shape, value.shape
-    rows, keys = tiles.backward
+    (total, heads, size), key_heads, (rows, keys) = query.shape, key.shape[1], tiles.backward
     all_rows, all_keys = stream.streamed_length(total, rows), round_up(len(key), keys)
-    scoring = ranged.Scoring.of(problem, operands)
-
     ranges = ranged.key_ranges(problem, all_rows)
     row_ranges = ranged.transposed(ranges, all_keys)
     terms = guards.row_terms(result, d_out, d_lse)
-    lse, delta = (jnp.pad(x.T, ((0, 0), (0, all_rows - total))) for x in terms[:2])
-    described = ranged.describe_rows(problem, operands, ranges), lse / scoring.factor, delta
-    vectors, types = layout.pack(described, heads)
+    streamed, types = _streamed(problem, operands, ranges, terms, d_out)
+    k, v = layout.by_head(key, all_keys), layout.by_head(value, all_keys)
     words = ranged.key_words(problem, all_keys)
-    k, v = layout.tokens_first(key, all_keys), layout.tokens_first(value, all_keys)
-    k_transposed = layout.tokens_last(key, all_keys)
-    depth, width = k_transposed.shape[1], round_up(value_size, 2 * SUBLANES)
-    resident = _Keys(k, k_transposed, v, None if words is None else layout.along_sublanes(words))
-    streamed = [layout.tokens_last(query, all_rows), layout.tokens_last(d_out, all_rows), vectors]
     # Each row's share of the slopes' gradient travels as one more feature of the query's.
+    depth = round_up(size, 2 * SUBLANES)
     height = depth + SUBLANES * ("slopes" in wanted)
-    zeros = full((heads, height, all_rows), 0, jnp.float32, like=query)
+    zeros = jnp.zeros((heads, height, all_rows), jnp.float32)
 
-    def by_key(size: int) -> pl.BlockSpec:
-        return pl.BlockSpec((None, keys, size), lambda head, tile, *_: (head, tile, 0))
+    def matrix(x: jax.Array) -> pl.BlockSpec:
+        return pl.BlockSpec((None, keys, x.shape[2]), lambda head, tile, _: (head, tile, 0))
 
-    def by_feature(size: int) -> pl.BlockSpec:
-        return pl.BlockSpec((None, size, keys), lambda head, tile, *_: (head, 0, tile))
-
-    in_hbm = pl.BlockSpec(memory_space=pl.ANY)
-    words_spec = None if words is None else pl.BlockSpec((keys, LANES), lambda _, tile, *__: (tile, 0))
-    settings = _Settings(scoring, types, heads // key_heads, "slopes" in wanted)
     runs = stream.runs(row_ranges, keys, rows)
-    d_query, d_keys = launch(
+    together = largest_divisor(heads // key_heads, tiles.backward_heads)
+    parties = heads // key_heads // together
+    settings = _Settings(ranged.Scoring.of(problem, operands), types, parties, height > depth)
+    word_spec = None if words is None else pl.BlockSpec((1, keys), lambda _, tile, __: (0, tile))
+    d_query, d_key, d_value = launch(
         functools.partial(_kernel, settings),
         [runs],
-        [zeros, resident, streamed],
+        [zeros, _Keys(k, v, None if words is None else words[None]), streamed],
         name="attention_backward",
-        out_shape=(zeros, [jax.ShapeDtypeStruct((key_heads, n, all_keys), key.dtype) for n in (depth, width)]),
+        out_shape=(zeros, k, v),
         grid=(key_heads, all_keys // keys),
         semantics=("parallel", "arbitrary"),
         in_specs=[
-            in_hbm,
-            _Keys(by_key(k.shape[2]), by_feature(depth), by_key(v.shape[2]), words_spec),
-            [in_hbm] * len(streamed),
+            stream.in_hbm(zeros),
+            _Keys(matrix(k), matrix(v), word_spec),
+            stream.in_hbm(streamed),
         ],
-        out_specs=(in_hbm, [by_feature(depth), by_feature(width)]),
+        out_specs=(stream.in_hbm(zeros), matrix(k), matrix(v)),
         scratch_shapes=[
-            [pltpu.VMEM((n, keys), jnp.float32) for n in (depth, width)],
-            pltpu.VMEM((2, height, rows), jnp.float32),
+            [pltpu.VMEM((keys, x.shape[2]), jnp.float32) for x in (k, v)],
+            pltpu.VMEM((depth, keys), k.dtype),
+            None if words is None else pltpu.VMEM((keys, LANES), words.dtype),
+            pltpu.VMEM((2, together, height, rows), jnp.float32),
             pltpu.SemaphoreType.DMA((2,)),
-            [pltpu.VMEM((2, x.shape[1], rows), x.dtype) for x in streamed],
+            _Rows(
+                *(pltpu.VMEM((2, together, rows, x.shape[2]), x.dtype) for x in streamed[:2]),
+                pltpu.VMEM((2, together, streamed.vectors.shape[1], rows), jnp.int32),
+            ),
             *stream.scratch(),
         ],
         input_output_aliases={len(runs): 0},
-        vmem_limit_bytes=48 * 2**20,
+        vmem_limit_bytes=VMEM_LIMIT,
         interpret=tiles.interpret,
     )
     grads = Operands(
         (d_query[:, :size, :total] * problem.scale).astype(query.dtype).transpose(2, 0, 1),
-        d_keys[0][:, :size, : len(key)].transpose(2, 0, 1),
-        d_keys[1][:, :value_size, : len(key)].transpose(2, 0, 1),
-        slopes=d_query[:, depth, :total].T if settings.slopes_wanted else None,
+        layout.from_heads(d_key, key),
+        layout.from_heads(d_value, value),
+        slopes=d_query[:, depth, :total].T if height > depth else None,
     )
     return guards.finish_gradients(problem, operands, grads, terms.bad, ranges, row_ranges)
+
+
+def _streamed(
+    problem: Problem,
+    operands: Operands,
+    ranges: ranged.Ranges,
+    terms: guards.RowTerms,
+    d_out: jax.Array,
+) -> tuple[_Rows, Any]:
+    """Every row's arrays, and the tree of its vectors' types."""
+    (total, heads, _), all_rows = d_out.shape, len(ranges.start)
+    d_out, lse, delta = _with_headroom(problem, operands.value, d_out, terms)
+    lse /= ranged.Scoring.of(problem, operands).factor
+    statistics = [jnp.pad(x.T, ((0, 0), (0, all_rows - total))) for x in (lse, delta)]
+    vectors = (*layout.row_vectors(problem, operands, ranges), *statistics)
+    words = [lax.bitcast_convert_type(x, jnp.int32) for x in jax.tree.leaves(vectors)]
+    stacked = jnp.stack([jnp.broadcast_to(x, (heads, all_rows)) for x in words], 1)
+    stacked = jnp.pad(stacked, ((0, 0), (0, -len(words) % SUBLANES), (0, 0)))
+    matrices = (layout.by_head(x, all_rows) for x in (operands.query, d_out))
+    return _Rows(*matrices, stacked), jax.tree.map(lambda x: x.dtype, vectors)
+
+
+def _with_headroom(
+    problem: Problem, value: jax.Array, d_out: jax.Array, terms: guards.RowTerms
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The cotangent, lse and delta, such that no row's product with any value overflows.
+
+    A hidden pair then needs only its weight masked, not its gradient too, which costs a tenth of
+    the kernel's time. A row is scaled down and its weights up, by 1 unless numbers are huge.
+    """
+    d_out = jnp.where(jnp.isinf(terms.lse)[..., None], 0, d_out)
+
+    def exponent(x: jax.Array, axis: int | None) -> jax.Array:
+        return jnp.frexp(jnp.abs(finite_or(x, 0)).max(axis).astype(jnp.float32))[1]
+
+    spare = 126 - int(value.shape[2] / problem.keep_probability).bit_length()
+    excess = jnp.clip(exponent(d_out, 2) + exponent(value, None) - spare, 0, 126)
+    factor = lax.bitcast_convert_type((127 - excess) << 23, jnp.float32)
+    scaled = d_out * factor[..., None].astype(d_out.dtype)
+    return scaled, terms.lse + jnp.log(factor), terms.delta * factor
 
 
 def _kernel(
@@ -122,113 +165,111 @@ def _kernel(
     runs: stream.Runs,
     _: Any,
     resident: _Keys,
-    streamed: list[Any],
+    streamed: _Rows,
     d_query_hbm: Any,
-    d_key_refs: list[Any],
+    d_key_ref: Any,
+    d_value_ref: Any,
     sums: list[Any],
+    transposed_ref: Any,
+    word_ref: Any,
     d_query_buffer: Any,
     moved: Any,
-    buffers: list[Any],
+    buffers: _Rows,
     *stream_scratch: Any,
 ) -> None:
-    key_head, tile = pl.program_id(0), pl.program_id(1)
-    group, rows, keys = settings.group, d_query_buffer.shape[2], len(resident.key)
+    key_head, tile, scoring = pl.program_id(0), pl.program_id(1), settings.scoring
+    (_, together, _, rows), (depth, keys) = d_query_buffer.shape, transposed_ref.shape
     for ref in sums:
         ref[...] = jnp.zeros(ref.shape, ref.dtype)
-
-    def first_row(tile: Any, step: Any) -> jax.Array:
-        return pl.multiple_of(runs.first[tile] + lax.div(step, group) * rows, LANES)
-
-    def window(array: Any, tile: Any, step: Any) -> Any:
-        return array.at[key_head * group + lax.rem(step, group), :, pl.ds(first_row(tile, step), rows)]
-
-    def fetch(step: Any) -> Any:
-        ends = window(d_query_hbm, tile, step), d_query_buffer.at[step & 1]
-        return pltpu.make_async_copy(*ends, moved.at[step & 1])
-
-    def store(step: Any) -> Any:
-        ends = d_query_buffer.at[step & 1], window(d_query_hbm, tile, step)
-        return pltpu.make_async_copy(*ends, moved.at[step & 1])
-
-    def one_step(step: Any, slot: Any) -> None:
-        pl.when(step >= 2)(lambda: store(step - 2).wait())
-        fetch(step).start()
-        refs = resident, [buffer.at[slot] for buffer in buffers], sums, d_query_buffer.at[step & 1]
-        add = functools.partial(_add_gradients, settings, *refs, tile * keys, lambda: fetch(step).wait())
-        lax.cond(runs.covers(tile, first_row(tile, step), rows), lambda: add(False), lambda: add(True))
-        store(step).start()
+    transposed_ref[...] = resident.key[...].T[:depth]
+    if word_ref is not None:
+        word_ref[...] = as_column(resident.word[...])
+    resident = resident._replace(word=word_ref, transposed=transposed_ref)
 
     def steps(tile: Any) -> jax.Array:
-        return runs.steps[tile] * group
+        return runs.steps[tile] * settings.parties
 
-    def sources(tile: Any, step: Any) -> list[Any]:
-        return [window(array, tile, step) for array in streamed]
+    def place(tile: Any, step: Any) -> tuple[Any, Any]:
+        """A step's query heads and their rows."""
+        party = key_head * settings.parties + lax.rem(step, settings.parties)
+        start = runs.start(tile, lax.div(step, settings.parties), rows)
+        return pl.ds(party * together, together), pl.ds(start, rows)
+
+    def sources(tile: Any, step: Any) -> _Rows:
+        heads, span = place(tile, step)
+        return _Rows(
+            *(x.at[heads, span] for x in streamed[:2]), streamed.vectors.at[heads, :, span]
+        )
+
+    def d_query_copy(step: Any, *, back: bool) -> Any:
+        heads, span = place(tile, step)
+        ends = d_query_hbm.at[heads, :, span], d_query_buffer.at[step & 1]
+        return pltpu.make_async_copy(*(ends[::-1] if back else ends), moved.at[step & 1])
+
+    def finish_storing(step: Any) -> None:
+        pl.when(step >= 0)(lambda: d_query_copy(step, back=True).wait())
+
+    def one_step(step: Any, loaded: _Rows) -> None:
+        finish_storing(step - 2)
+        fetch = d_query_copy(step, back=False)
+        fetch.start()
+
+        def add(masked: bool) -> None:
+            for head in range(together):
+                own = _Rows(*(ref.at[head] for ref in loaded))
+                parts = _add_gradients(settings, resident, own, sums, tile * keys, masked)
+                if head == 0:
+                    fetch.wait()  # this late, the copy hides behind the head's matmuls
+                for first, part in zip((0, depth), parts, strict=False):
+                    d_query_buffer[step & 1, head, first : first + len(part)] += part
+
+        whole = runs.covers(tile, place(tile, step)[1].start, rows)
+        lax.cond(whole, lambda: add(False), lambda: add(True))
+        d_query_copy(step, back=True).start()
 
     stream.for_each_step(steps, sources, buffers, one_step, *stream_scratch)
-    d_key_refs[0][...] = (sums[0][...] * settings.scoring.scale).astype(d_key_refs[0].dtype)
-    d_key_refs[1][...] = (sums[1][...] / settings.scoring.keep_probability).astype(d_key_refs[1].dtype)
-    # The next tile may read these rows.
-    for step in (steps(tile) - 2, steps(tile) - 1):
-        pl.when(step >= 0)(lambda: store(step).wait())
+    d_key_ref[...] = (sums[0][...] * scoring.scale).astype(d_key_ref.dtype)
+    d_value_ref[...] = (sums[1][...] * (1 / scoring.keep_probability)).astype(d_value_ref.dtype)
+    # One tile's steps never share a row, but the next tile's may be these.
+    finish_storing(steps(tile) - 2)
+    finish_storing(steps(tile) - 1)
 
 
 def _add_gradients(
     settings: _Settings,
     resident: _Keys,
-    row_refs: list[Any],
+    loaded: _Rows,
     sums: list[Any],
-    d_query_ref: Any,
     first_key: Any,
-    wait: Any,
     masked: bool,
-) -> None:
-    scoring, (q_ref, d_out_ref, vectors_ref) = settings.scoring, row_refs
-    depth, width, dtype = len(q_ref), len(d_out_ref), q_ref.dtype
+) -> list[jax.Array]:
+    """One head's five products, in the order that schedules best. Returns the query's part."""
+    scoring, dtype = settings.scoring, loaded.query.dtype
+    dtypes, tree = jax.tree.flatten(settings.vector_types)
+    vectors = (lax.bitcast_convert_type(loaded.vectors[n : n + 1], x) for n, x in enumerate(dtypes))
+    window, rows, lse, delta = tree.unflatten(vectors)
 
-    def score(keys, lanes):
-        dots = matmul(resident.key[keys, :depth], q_ref[:, lanes])
-        d_weights = matmul(resident.value[keys, :width], d_out_ref[:, lanes])
-        return dots, d_weights
+    dots = matmul(resident.key[...], loaded.query[...], rhs_axis=1)
+    key = first_key + lax.broadcasted_iota(jnp.int32, dots.shape, 0)
+    if masked and scoring.softcap is not None:
+        dots = jnp.where(jnp.isnan(dots), 0, dots)  # a hidden pair's product may have overflowed
+    exponent = scoring.scores(dots, rows, key) - lse
+    used = weights = scoring.exp(
+        jnp.where(window.sees(key), exponent, -jnp.inf) if masked else exponent
+    )
+    if resident.word is not None:
+        kept = scoring.kept(rows, widened(resident.word[...], dots.shape[1]))
+        used = jnp.where(kept, weights, 0)
+    sums[1][...] += matmul(used.astype(dtype), loaded.d_out[...])
 
-    later = []
-    def absorb(keys, lanes, dots, d_weights):
-        rows, lse, delta = layout.unpack(vectors_ref, ..., lanes, settings.vector_types)
-        key = first_key + keys.start + lax.broadcasted_iota(jnp.int32, dots.shape, 0)
-        used = weights = scoring.exp(scoring.scores(dots, rows, key) - lse)
-        if resident.words is not None:
-            kept = scoring.kept(rows, jnp.tile(resident.words[keys], (1, dots.shape[1] // LANES)))
-            used = jnp.where(kept, weights, 0)
-            d_weights = jnp.where(kept, d_weights * (1 / scoring.keep_probability), 0)
+    d_weights = matmul(resident.value[...], loaded.d_out[...], rhs_axis=1)
+    if resident.word is None:
         d_logits = weights * (d_weights - delta)
-        d_dots = scoring.through_cap(d_logits, dots)
-        if masked:
-            seen = ranged.visible(rows, key)
-            used, d_logits, d_dots = (jnp.where(seen, x, 0) for x in (used, d_logits, d_dots))
-        used, d_dots = used.astype(dtype), d_dots.astype(dtype)
-        sums[1][:, keys] += matmul(d_out_ref[:, lanes], used, rhs_axis=1)
-        sums[0][:, keys] += matmul(q_ref[:, lanes], d_dots, rhs_axis=1)
-        later.append((slice(0, depth), lanes, lambda: matmul(resident.key_transposed[:, keys], d_dots)))
-        if settings.slopes_wanted:
-            share = -(d_logits * scoring.distance(rows, key)).sum(0, keepdims=True)
-            later.append((slice(depth, depth + 1), lanes, lambda: share))
-        if X.get("early"):
-            flush()
-
-    def flush():
-        for a, b, f in later:
-            d_query_ref[a, b] += f()
-        later.clear()
-
-    parts = [(k, r) for k in layout.strips(len(resident.key), X["k"]) for r in layout.strips(q_ref.shape[1], X["r"])]
-    queue = []
-    if X.get("early"):
-        wait()
-    for part in parts:
-        queue.append((*part, *score(*part)))
-        if len(queue) > X["ahead"]:
-            absorb(*queue.pop(0))
-    for item in queue:
-        absorb(*item)
-    if not X.get("early"):
-        wait()
-        flush()
+    else:
+        d_logits = used * (d_weights * (1 / scoring.keep_probability)) - weights * delta
+    d_dots = scoring.through_cap(d_logits, dots).astype(dtype)
+    sums[0][...] += matmul(d_dots, loaded.query[...])
+    d_query = matmul(resident.transposed[...], d_dots)
+    if not settings.slopes_wanted:
+        return [d_query]
+    return [d_query, -(d_logits * scoring.distance(rows, key)).sum(0, keepdims=True)]

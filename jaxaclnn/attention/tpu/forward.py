@@ -1,9 +1,11 @@
-"""The forward kernel: a tile of rows stays in VMEM while the keys that it sees stream past."""
+"""The forward kernel: a tile of rows stays in VMEM while the keys that it sees stream past.
+
+A block of scores is [rows, keys]. What belongs to a row is kept repeated across the 128 lanes.
+"""
 
 import functools
-import os
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,69 +16,82 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxaclnn.attention import guards, ranged, scores
 from jaxaclnn.attention.problem import Operands, Problem, Result
 from jaxaclnn.attention.tpu import layout, stream
-from jaxaclnn.attention.tpu.layout import SUBLANES, matmul
-from jaxaclnn.attention.tpu.tiles import LANES, TpuAttentionTiles
+from jaxaclnn.attention.tpu.layout import as_column, matmul, widened
+from jaxaclnn.attention.tpu.tiles import LANES, VMEM_LIMIT, TpuAttentionTiles, largest_divisor
 from jaxaclnn.numerics import round_up
 from jaxaclnn.pallas.tpu import launch
 
-X = dict(r=256, k=512, ahead=1)
 
 @dataclass(frozen=True)
 class _Settings:
     scoring: ranged.Scoring
-    vector_types: Any
     steps_per_key_head: int  # along the grid's first axis
+
+
+class _Keys(NamedTuple):
+    """What streams past."""
+
+    key: Any  # [D, keys]
+    value: Any  # [keys, Dv]
+    word: Any  # [1, keys] for dropout, or None
 
 
 def forward(problem: Problem, operands: Operands, tiles: TpuAttentionTiles) -> Result:
     query, key, value = operands[:3]
-    (total, heads, _), (_, key_heads, value_size) = query.shape, value.shape
-    (rows, keys), group = tiles.forward, heads // key_heads
-    together = max(n for n in range(1, tiles.heads + 1) if group % n == 0)
+    (total, heads, _), (rows, keys) = query.shape, tiles.forward
+    group = heads // key.shape[1]
+    together = largest_divisor(group, tiles.forward_heads)
     all_rows, all_keys = round_up(total, rows), stream.streamed_length(len(key), keys)
 
     ranges = ranged.key_ranges(problem, all_rows)
+    vectors = layout.row_vectors(problem, operands, ranges)
     sinks = ranged.sinks_of_rows(problem, operands, all_rows)
-    vectors, types = layout.pack((ranged.describe_rows(problem, operands, ranges), sinks), heads)
-    k, v = layout.tokens_first(key, all_keys), layout.tokens_last(value, all_keys)
-    q = layout.tokens_last(query, all_rows, k.shape[2])
-    streamed = [k, v]
-    buffers = [pltpu.VMEM((2, keys, k.shape[2]), k.dtype), pltpu.VMEM((2, v.shape[1], keys), v.dtype)]
-    if (words := ranged.key_words(problem, all_keys)) is not None:
-        streamed.append(layout.along_sublanes(words))
-        buffers.append(pltpu.VMEM((2, keys, LANES), words.dtype))
+    vectors, sinks = jax.tree.map(lambda x: x[:, None], (vectors, sinks))
+    q, k, v = (layout.by_head(*x) for x in ((query, all_rows), (key, all_keys), (value, all_keys)))
+    words = ranged.key_words(problem, all_keys)
+    streamed = _Keys(k.swapaxes(1, 2), v, None if words is None else words[None])
+    (_, _, depth), width = k.shape, v.shape[2]
 
-    def resident(height: int) -> pl.BlockSpec:
-        return pl.BlockSpec((together, height, rows), lambda head, tile, *_: (head, 0, tile))
+    def matrix(size: int) -> pl.BlockSpec:
+        return pl.BlockSpec((together, rows, size), lambda head, tile, _: (head, tile, 0))
 
-    settings = _Settings(ranged.Scoring.of(problem, operands), types, group // together)
-    out, statistics = launch(
-        functools.partial(_kernel, settings),
-        [stream.runs(ranges, rows, keys)],
-        [q, vectors, streamed],
-        name="attention_forward",
-        out_shape=(
-            jax.ShapeDtypeStruct((heads, v.shape[1], all_rows), query.dtype),
-            jax.ShapeDtypeStruct((heads, 2, all_rows), jnp.float32),
+    def vector(x: Any) -> pl.BlockSpec:
+        if x.shape[0] == 1:
+            return pl.BlockSpec((1, 1, rows), lambda head, tile, _: (0, 0, tile))
+        return pl.BlockSpec((together, 1, rows), lambda head, tile, _: (head, 0, tile))
+
+    statistic = jax.ShapeDtypeStruct((heads, 1, all_rows), jnp.float32)
+    buffers = _Keys(
+        pltpu.VMEM((2, depth, keys), k.dtype),
+        pltpu.VMEM((2, keys, width), v.dtype),
+        None if words is None else pltpu.VMEM((2, 1, keys), words.dtype),
+    )
+    out, *statistics = launch(
+        functools.partial(
+            _kernel, _Settings(ranged.Scoring.of(problem, operands), group // together)
         ),
+        [stream.runs(ranges, rows, keys)],
+        [q, vectors, sinks, streamed],
+        name="attention_forward",
+        out_shape=(jax.ShapeDtypeStruct((heads, all_rows, width), q.dtype), statistic, statistic),
         grid=(heads // together, all_rows // rows),
         semantics=("parallel", "arbitrary"),
-        in_specs=[
-            resident(q.shape[1]),
-            resident(vectors.shape[1]),
-            [pl.BlockSpec(memory_space=pl.ANY)] * len(streamed),
-        ],
-        out_specs=(resident(v.shape[1]), resident(2)),
+        in_specs=[matrix(depth), *jax.tree.map(vector, (vectors, sinks)), stream.in_hbm(streamed)],
+        out_specs=(matrix(width), vector(statistic), vector(statistic)),
         scratch_shapes=[
-            Result(*(pltpu.VMEM((together, n, rows), jnp.float32) for n in (v.shape[1], 1, SUBLANES))),
+            Result(*(pltpu.VMEM((together, rows, n), jnp.float32) for n in (width, LANES, LANES))),
+            jax.tree.map(
+                lambda x: pltpu.VMEM((min(len(x), together), rows, LANES), x.dtype), vectors
+            ),
             buffers,
             *stream.scratch(),
         ],
-        vmem_limit_bytes=48 * 2**20,
+        vmem_limit_bytes=VMEM_LIMIT,
         interpret=tiles.interpret,
     )
-    row_max, row_sum = statistics[..., :total].transpose(1, 2, 0)
-    result = Result(out[:, :value_size, :total].transpose(2, 0, 1), row_max, row_sum)
+    result = Result(
+        out[:, :total, : value.shape[2]].swapaxes(0, 1), *(x[:, 0, :total].T for x in statistics)
+    )
     return guards.spoil_result(result, operands, ranges)
 
 
@@ -84,84 +99,78 @@ def _kernel(
     settings: _Settings,
     runs: stream.Runs,
     q_ref: Any,
-    vectors_ref: Any,
-    streamed: list[Any],
+    vectors: Any,
+    sink_ref: Any,
+    streamed: _Keys,
     out_ref: Any,
-    statistics_ref: Any,
+    max_ref: Any,
+    sum_ref: Any,
     state: Result,
-    buffers: list[Any],
+    columns: Any,
+    buffers: _Keys,
     *stream_scratch: Any,
 ) -> None:
-    tile, keys = pl.program_id(1), buffers[0].shape[1]
+    tile, heads, keys = pl.program_id(1), q_ref.shape[0], buffers.value.shape[1]
     key_head = lax.div(pl.program_id(0), settings.steps_per_key_head)
     for ref, start in zip(state, (0, -jnp.inf, 0), strict=True):
         ref[...] = jnp.full(ref.shape, start, ref.dtype)
+    for vector, column in zip(*map(jax.tree.leaves, (vectors, columns)), strict=True):
+        for head in range(column.shape[0]):
+            column[head] = as_column(vector[head])
 
-    def sources(tile: Any, step: Any) -> list[Any]:
-        span = pl.ds(pl.multiple_of(runs.first[tile] + step * keys, LANES), keys)
-        k, v, *words = streamed
-        return [k.at[key_head, span], v.at[key_head, :, span], *(x.at[span] for x in words)]
+    def sources(tile: Any, step: Any) -> _Keys:
+        span = pl.ds(runs.start(tile, step, keys), keys)
+        word = None if streamed.word is None else streamed.word.at[:, span]
+        return _Keys(streamed.key.at[key_head, :, span], streamed.value.at[key_head, span], word)
 
-    def attend(step: Any, slot: Any) -> None:
-        first = runs.first[tile] + step * keys
+    def attend(step: Any, loaded: _Keys) -> None:
+        first = runs.start(tile, step, keys)
 
         def each_head(masked: bool) -> None:
-            refs = q_ref, vectors_ref, [buffer.at[slot] for buffer in buffers], state
-            pl.loop(0, len(q_ref))(functools.partial(_attend, settings, *refs, first, masked))
+            # Unrolled, the heads would take a tenth fewer cycles and minutes to compile.
+            refs = q_ref, columns, loaded, state
+            pl.loop(0, heads)(functools.partial(_attend, settings.scoring, *refs, first, masked))
 
         lax.cond(runs.covers(tile, first, keys), lambda: each_head(False), lambda: each_head(True))
 
     stream.for_each_step(lambda tile: runs.steps[tile], sources, buffers, attend, *stream_scratch)
 
-    @pl.loop(0, len(q_ref))
+    @pl.loop(0, heads)
     def _(head: Any) -> None:
-        _, sink = layout.unpack(vectors_ref, head, slice(None), settings.vector_types)
-        total = state.row_sum[head].sum(0, keepdims=True)
-        row_max, row_sum, normaliser = settings.scoring.finish(state.row_max[head], total, sink)
-        out_ref[head] = (state.out[head] * normaliser).astype(out_ref.dtype)
-        statistics_ref[head, :1], statistics_ref[head, 1:] = row_max, row_sum
+        top_score, total = state.row_max[head].T[:1], state.row_sum[head].T.sum(0, keepdims=True)
+        sink = None if sink_ref is None else sink_ref[head]
+        max_ref[head], sum_ref[head], normaliser = settings.scoring.finish(top_score, total, sink)
+        out = state.out[head] * widened(as_column(normaliser), out_ref.shape[2])
+        out_ref[head] = out.astype(out_ref.dtype)
 
 
 def _attend(
-    settings: _Settings,
+    scoring: ranged.Scoring,
     q_ref: Any,
-    vectors_ref: Any,
-    tile_refs: list[Any],
+    columns: Any,
+    loaded: _Keys,
     state: Result,
     first_key: Any,
     masked: bool,
     head: Any,
 ) -> None:
     """One step of the online softmax, for one head."""
-    scoring, (k_ref, v_ref, *words) = settings.scoring, tile_refs
-
-    def score(keys: slice, lanes: slice) -> jax.Array:
-        rows, _ = layout.unpack(vectors_ref, head, lanes, settings.vector_types)
-        dots = matmul(k_ref[keys], q_ref[head, :, lanes])
-        key = first_key + keys.start + lax.broadcasted_iota(jnp.int32, dots.shape, 0)
-        block = scoring.scores(dots, rows, key)
-        return jnp.where(ranged.visible(rows, key), block, -jnp.inf) if masked else block
-
-    def absorb(keys: slice, lanes: slice, block: jax.Array) -> None:
-        rows, _ = layout.unpack(vectors_ref, head, lanes, settings.vector_types)
-        before = state.row_max[head, :, lanes]
-        row_max = jnp.maximum(before, block.max(0, keepdims=True))
-        shift = scores.shift_for(row_max)
-        weights, decay = scoring.exp(block - shift), scoring.exp(before - shift)
-        state.row_max[head, :, lanes] = row_max
-        partial = weights.reshape(-1, SUBLANES, weights.shape[1]).sum(0)
-        state.row_sum[head, :, lanes] = state.row_sum[head, :, lanes] * decay + partial
-        if words:
-            key_word = jnp.tile(words[0][keys], (1, weights.shape[1] // LANES))
-            weights = jnp.where(scoring.kept(rows, key_word), weights, 0)
-        mixed = matmul(v_ref[:, keys], weights.astype(v_ref.dtype))
-        state.out[head, :, lanes] = state.out[head, :, lanes] * decay + mixed
-
-    parts = [(k, r) for k in layout.strips(len(k_ref), X["k"]) for r in layout.strips(q_ref.shape[2], X["r"])]
-    queue = []
-    for part in parts:
-        queue.append((*part, score(*part)))
-        if len(queue) > X["ahead"]:
-            absorb(*queue.pop(0))
-    for item in queue:
-        absorb(*item)
+    keys, width = loaded.value.shape
+    window, rows = jax.tree.map(lambda x: widened(x[head if x.shape[0] > 1 else 0], keys), columns)
+    dots = matmul(q_ref[head], loaded.key[...])
+    key = first_key + lax.broadcasted_iota(jnp.int32, dots.shape, 1)
+    block = scoring.scores(dots, rows, key)
+    if masked:
+        block = jnp.where(window.sees(key), block, -jnp.inf)
+    before = state.row_max[head]
+    state.row_max[head] = row_max = jnp.maximum(before, block.max(1, keepdims=True))
+    # Without a mask or ALiBi's slopes, which may be infinite, every row has seen something.
+    shift = scores.shift_for(row_max) if masked or scoring.alibi else row_max
+    weights, decay = scoring.exp(block - widened(shift, keys)), scoring.exp(before - shift)
+    # Each lane keeps a sum of its own until the end, since summing across lanes is slow.
+    by_lane = functools.reduce(jnp.add, jnp.split(weights, keys // LANES, axis=1))
+    state.row_sum[head] = state.row_sum[head] * decay + by_lane
+    if loaded.word is not None:
+        weights = jnp.where(scoring.kept(rows, loaded.word[...]), weights, 0)
+    mixed = matmul(weights.astype(loaded.value.dtype), loaded.value[...])
+    state.out[head] = state.out[head] * widened(decay, width) + mixed

@@ -4,7 +4,7 @@ The number of steps follows the traced ranges, so what nobody sees is never copi
 at any multiple of 128, not of the tile's size, which saves a step for most sequences.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -26,6 +26,9 @@ class Runs(NamedTuple):
     common_start: Any  # a step within these bounds needs no mask
     common_stop: Any
 
+    def start(self, tile: Any, step: Any, size: int) -> jax.Array:
+        return pl.multiple_of(self.first[tile] + step * size, LANES)
+
     def covers(self, tile: Any, start: Any, size: int) -> jax.Array:
         return (start >= self.common_start[tile]) & (start + size <= self.common_stop[tile])
 
@@ -42,6 +45,11 @@ def streamed_length(total: int, size: int) -> int:
     return round_up(total, LANES) + size - LANES
 
 
+def in_hbm(tree: Any) -> Any:
+    """The block specs of arrays that the kernel copies by itself."""
+    return jax.tree.map(lambda _: pl.BlockSpec(memory_space=pl.ANY), tree)
+
+
 def scratch() -> list[Any]:
     """The last two arguments of `for_each_step`."""
     return [pltpu.SemaphoreType.DMA((2,)), pltpu.SMEM((1,), jnp.int32)]
@@ -49,13 +57,13 @@ def scratch() -> list[Any]:
 
 def for_each_step(
     steps: Callable[[Any], Any],
-    sources: Callable[[Any, Any], Sequence[Any]],
-    buffers: Sequence[Any],
+    sources: Callable[[Any, Any], Any],
+    buffers: Any,
     body: Callable[[Any, Any], None],
     arrived: Any,
     parity_ref: Any,
 ) -> None:
-    """Calls `body(step, slot)` once `sources(tile, step)` have landed in that slot of `buffers`.
+    """Calls `body(step, loaded)` with the tree `sources(tile, step)` in a half of `buffers`.
 
     The tile is the grid's axis 1. Its last step starts the first copies of the next tile.
     """
@@ -63,8 +71,11 @@ def for_each_step(
     count = steps(tile)
 
     def copies(tile: Any, step: Any, slot: Any) -> list[Any]:
-        pairs = zip(sources(tile, step), buffers, strict=True)
-        return [pltpu.make_async_copy(x, buffer.at[slot], arrived.at[slot]) for x, buffer in pairs]
+        return [
+            pltpu.make_async_copy(source, buffer.at[slot], arrived.at[slot])
+            for source, buffer in zip(sources(tile, step), buffers, strict=True)
+            if buffer is not None
+        ]
 
     def start(tile: Any, step: Any, slot: Any) -> None:
         for copy in copies(tile, step, slot):
@@ -84,7 +95,7 @@ def for_each_step(
         pl.when(steps(upcoming[0]) > 0)(lambda: start(*upcoming, 1 - slot))
         for copy in copies(tile, step, slot):
             copy.wait()
-        body(step, slot)
+        body(step, jax.tree.map(lambda buffer: buffer.at[slot], buffers))
 
     lax.fori_loop(0, count, one_step, None)
     parity_ref[0] = (parity + count) & 1

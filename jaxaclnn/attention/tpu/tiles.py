@@ -12,6 +12,7 @@ from jaxaclnn.errors import require
 from jaxaclnn.numerics import even_size, round_up
 
 LANES = 128
+VMEM_LIMIT = 56 * 2**20  # the smallest of the chips has 64 MiB
 _LARGEST = 2048
 _MAX_TOKENS = 2**24  # four bounds for each tile have to fit the 1 MiB of scalar memory
 
@@ -23,13 +24,16 @@ class TpuAttentionTiles:
     Attributes:
         forward: (query rows, keys) of a tile, both multiples of 128 up to 2,048.
         backward: the same for the backward pass.
-        heads: the most query heads that share one load of keys and values going forward.
+        forward_heads: the most query heads that share one copy of their keys and values.
+        backward_heads: the most such heads whose matmuls are scheduled as one block. Each fills
+            the pauses of the others, and compiling takes longer.
         interpret: run the kernels in Pallas' interpreter, on any platform.
     """
 
     forward: tuple[int, int] = (512, 512)
     backward: tuple[int, int] = (512, 512)
-    heads: int = 4
+    forward_heads: int = 4
+    backward_heads: int = 2
     interpret: bool = False
 
     def __post_init__(self) -> None:
@@ -39,8 +43,12 @@ class TpuAttentionTiles:
             fit = all(0 < size <= _LARGEST and size % LANES == 0 for size in sizes.tolist())
             require(fit, name, getattr(self, name), f"multiples of {LANES} up to {_LARGEST}")
             object.__setattr__(self, name, tuple(sizes.tolist()))
-        arguments.static_int("heads", self.heads, 1)
+            arguments.static_int(f"{name}_heads", getattr(self, f"{name}_heads"), 1, 8)
         arguments.static_bool("interpret", self.interpret)
+
+
+def largest_divisor(number: int, most: int) -> int:
+    return max(n for n in range(1, min(most, number) + 1) if number % n == 0)
 
 
 def refusal(chip: Chip, problem: Problem, operands: Operands) -> str | None:
@@ -63,4 +71,6 @@ def default_tiles(chip: Chip, problem: Problem, operands: Operands) -> TpuAttent
     return TpuAttentionTiles(
         forward=(fitted(rows, 1024 if long and alone else 512), fitted(keys, 512)),
         backward=(fitted(rows, 512), fitted(keys, 1024 if long else 512)),
+        # Float32 and large tiles leave few pauses to fill.
+        backward_heads=1 if long or operands.query.dtype == jnp.float32 else 2,
     )
