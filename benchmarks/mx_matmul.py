@@ -12,6 +12,13 @@ from benchmarks.peers import Ask
 K, M = 4096, 2048
 
 
+def shapes(dtype: Any = jnp.float8_e4m3fn) -> tuple[Any, ...]:
+    """The benchmark's arguments to `mx_matmul_add`, without their values."""
+    parts = jax.ShapeDtypeStruct((K, M), dtype), jax.ShapeDtypeStruct((K // 32, M), jnp.uint8)
+    operand = jaxaclnn.MXArray(*parts)
+    return jax.ShapeDtypeStruct((M, M), jnp.float32), operand, operand
+
+
 def bare_dot(acc: Any, a: Any, b: Any) -> jax.Array:
     return acc + jnp.einsum("km,kn->mn", a, b, preferred_element_type=jnp.float32)
 

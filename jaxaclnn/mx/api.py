@@ -8,16 +8,22 @@ import jax.numpy as jnp
 
 from jaxaclnn import arguments, dispatch
 from jaxaclnn.arguments import ArrayInput
-from jaxaclnn.dispatch import Backend, Request
+from jaxaclnn.dispatch import Backend, Plan, Request
 from jaxaclnn.errors import require
 from jaxaclnn.mx.format import MXArray, checked
-from jaxaclnn.transforms import forbid_gradient, map_under_vmap, vary
+from jaxaclnn.mx.tpu import tiles as tpu
+from jaxaclnn.transforms import forbid_gradient, full, map_under_vmap, vary
 
-BACKENDS = {"xla": Backend("jaxaclnn.mx.xla"), "reference": Backend("jaxaclnn.mx.reference")}
+# Each has `matmul_add(acc, lhs, rhs)`, where an `acc` of None stands for zeros.
+BACKENDS = {
+    "xla": Backend("jaxaclnn.mx.xla"),
+    "reference": Backend("jaxaclnn.mx.reference"),
+    "pallas_tpu": Backend("jaxaclnn.mx.tpu.kernel", tpu.TpuMXTiles, tpu.default_tiles),
+}
 
 
 def mx_matmul_add(
-    acc: ArrayInput, lhs: MXArray, rhs: MXArray, *, implementation: str | None = None
+    acc: ArrayInput, lhs: MXArray, rhs: MXArray, *, implementation: Any = None
 ) -> jax.Array:
     """`acc + lhs.T @ rhs`, summed in float32; in place when `acc` is donated or a loop's carry.
 
@@ -28,7 +34,8 @@ def mx_matmul_add(
         acc: float32 [m, n].
         lhs: `MXArray` [k, m] with blocks along axis 0. k need not be a multiple of 32.
         rhs: `MXArray` [k, n] with blocks along axis 0, of either FP8 type.
-        implementation: None for the fastest back end, or a back end's name.
+        implementation: None for the fastest back end, a back end's name, or tile sizes for a
+            kernel: `TpuMXTiles` or `GpuMXTiles`.
 
     Unlike CANN's operator, scales come one row a block, not in pairs.
 
@@ -44,13 +51,24 @@ def mx_matmul_add(
 
 
 @jax.jit(static_argnums=0)
-def matmul_add(wish: Request, acc: jax.Array, lhs: MXArray, rhs: MXArray) -> jax.Array:
-    """Runs checked arguments."""
+def matmul_add(wish: Request, acc: jax.Array | None, lhs: MXArray, rhs: MXArray) -> jax.Array:
+    """Runs checked arguments. Without `acc`, no zeros are written only to be read back."""
     plan = dispatch.choose(wish, BACKENDS, acc, lhs, rhs)
-    if acc.size == 0 or lhs.shape[0] == 0:
-        return acc
-    operands = vary(forbid_gradient("mx_matmul_add", (lhs, rhs)))
-    return acc + map_under_vmap(functools.partial(dispatch.run, plan, "product"), *operands)
+    if 0 in (*lhs.shape, *rhs.shape):
+        shape = lhs.shape[1], rhs.shape[1]
+        return full(shape, 0, jnp.float32, like=(lhs, rhs)) if acc is None else acc
+    return _run(plan, *vary((acc, *forbid_gradient("mx_matmul_add", (lhs, rhs)))))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _run(plan: Plan, acc: jax.Array | None, lhs: MXArray, rhs: MXArray) -> jax.Array:
+    return map_under_vmap(functools.partial(dispatch.run, plan, "matmul_add"), acc, lhs, rhs)
+
+
+@_run.defjvp
+def _run_tangent(plan: Plan, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """Only `acc` can have a tangent, since the operands have refused theirs."""
+    return _run(plan, *primals), tangents[0]
 
 
 def checked_operand(name: str, x: Any) -> MXArray:

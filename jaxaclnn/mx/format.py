@@ -22,6 +22,7 @@ ELEMENT_TYPES = (jnp.float8_e4m3fn, jnp.float8_e5m2)
 
 _FRACTION_BITS = 23  # of float32
 _FRACTION = (1 << _FRACTION_BITS) - 1
+_NAN_BITS = np.int32(0x7FC00000)
 
 
 @jax.tree_util.register_dataclass
@@ -143,12 +144,27 @@ def power_of_two(exponent: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type((exponent + BIAS) << _FRACTION_BITS, jnp.float32)
 
 
+def factor_of(codes: jax.Array, shift: int = 0) -> jax.Array:
+    """The scales times 2^shift, as float32 that bfloat16 holds too.
+
+    Where that is no normal number the factor is merely finite, which serves a block of zeros.
+    """
+    codes = codes.astype(jnp.int32)
+    bits = jnp.minimum(codes + shift, NAN_CODE - 1) << _FRACTION_BITS
+    return lax.bitcast_convert_type(jnp.where(codes == NAN_CODE, _NAN_BITS, bits), jnp.float32)
+
+
 def times_power_of_two(x: jax.Array, exponent: jax.Array) -> jax.Array:
-    """x * 2^exponent for exponents from -254 to 254, in two steps that are each normal."""
-    exponent = jnp.maximum(exponent, -252)
-    # Unless told not to, XLA may multiply the two factors first.
-    halfway = lax.optimization_barrier(x * power_of_two(exponent >> 1))
-    return halfway * power_of_two(exponent - (exponent >> 1))
+    """x * 2^exponent for exponents from -254 to 254, or 0 where that is below 2^-126.
+
+    By bit fields, since the factor alone may not fit, and XLA would multiply two halves of it.
+    """
+    bits = lax.bitcast_convert_type(x, jnp.int32)
+    old = bits >> _FRACTION_BITS & NAN_CODE
+    new = jnp.clip(old + exponent, 0, NAN_CODE)
+    fraction = jnp.where((new == 0) | (new == NAN_CODE), 0, bits & _FRACTION)
+    moved = lax.bitcast_convert_type(bits >> 31 << 31 | new << _FRACTION_BITS | fraction, x.dtype)
+    return jnp.where((old == 0) | (old == NAN_CODE), x, moved)
 
 
 def _axis(axis: Any, rank: int) -> int:

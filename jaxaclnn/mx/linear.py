@@ -30,7 +30,7 @@ def mx_linear(
     grad_into: Any = None,
     dtype: DTypeLike = jnp.float8_e4m3fn,
     gradient_dtype: DTypeLike = jnp.float8_e4m3fn,
-    implementation: str | None = None,
+    implementation: Any = None,
 ) -> jax.Array:
     """`x @ weight`, with the product and both gradients taken in MXFP8.
 
@@ -82,8 +82,6 @@ def _product(
     """`acc + a.T @ b`."""
     lhs = mx_quantize(a, dtype=a_type, rounding="ceil")
     rhs = mx_quantize(b, dtype=b_type, rounding="ceil")
-    if acc is None:
-        acc = jnp.zeros_like(a, jnp.float32, shape=(a.shape[1], b.shape[1]))
     return matmul_add(backend, acc, lhs, rhs)
 
 

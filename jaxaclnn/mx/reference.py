@@ -17,16 +17,19 @@ from jaxaclnn.numerics import contract
 from jaxaclnn.transforms import full
 
 
-def product(lhs: MXArray, rhs: MXArray) -> jax.Array:
-    zeros = full((lhs.shape[1], rhs.shape[1]), 0, jnp.float32, like=lhs)
+def matmul_add(acc: jax.Array | None, lhs: MXArray, rhs: MXArray) -> jax.Array:
+    if acc is None:
+        acc = full((lhs.shape[1], rhs.shape[1]), 0, jnp.float32, like=lhs)
     blocks = len(lhs.scales)
-    return lax.fori_loop(0, blocks, lambda j, total: total + block_product(lhs, rhs, j), zeros)
+    return lax.fori_loop(0, blocks, lambda j, total: total + block_product(lhs, rhs, j), acc)
 
 
 def block_product(lhs: MXArray, rhs: MXArray, block: jax.Array) -> jax.Array:
     """One block's term. The exponents are added first, as either scale alone may not fit."""
     a, b = (decode(in_blocks(bits_of(x.elements))[block], x.elements.dtype) for x in (lhs, rhs))
+    # bfloat16 holds both exactly, and a TPU takes seconds longer to compile a float32 dot.
+    dot = contract("km,kn->mn", a.astype(jnp.bfloat16), b.astype(jnp.bfloat16))
     row = lhs.scales[block].astype(jnp.int32)[:, None]
     column = rhs.scales[block].astype(jnp.int32)[None, :]
-    term = times_power_of_two(contract("km,kn->mn", a, b), row + column - 2 * BIAS)
+    term = times_power_of_two(dot, row + column - 2 * BIAS)
     return jnp.where((row == NAN_CODE) | (column == NAN_CODE), jnp.nan, term)

@@ -8,7 +8,7 @@ import pytest
 from jaxaclnn import aclnn
 from jaxaclnn.aclnn import quant_batch_matmul_inplace_add as inplace_add
 from tests.mx import oracle
-from tests.mx.oracle import E4M3, E5M2, each_backend
+from tests.mx.oracle import E4M3, E5M2, each_backend, sizes
 from tests.support import refused
 
 
@@ -40,11 +40,12 @@ def test_worked_examples(backend, k, values, x1_scale, x2_scale, y, want):
 @each_backend
 @pytest.mark.parametrize("k", [16, 70, 128])
 def test_quantized_data_into_a_donated_buffer(backend, k, rng):
-    lhs, rhs = (oracle.quantize(rng.standard_normal((k, n)) ** 5) for n in (33, 40))
+    k, m, n = sizes(backend, k, 33, 40)
+    lhs, rhs = (oracle.quantize(rng.standard_normal((k, columns)) ** 5) for columns in (m, n))
     scales = [aclnn.paired_scales(x) for x in (lhs, rhs)]
     last_slot = np.asarray(scales[0]).view("u1")[-1, :, 1]
-    np.testing.assert_array_equal(last_slot, lhs.scales[-1] if k == 128 else 0)
-    start = rng.standard_normal((33, 40), "f4")
+    np.testing.assert_array_equal(last_slot, lhs.scales[-1] if k % 64 == 0 else 0)
+    start = rng.standard_normal((m, n), "f4")
     y = jnp.array(start)
     address = y.unsafe_buffer_pointer()
     add = jax.jit(inplace_add, donate_argnums=4, static_argnames="implementation")

@@ -4,13 +4,35 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from jaxaclnn import MXArray
-from tests.support import f64
+from jaxaclnn import MXArray, TpuMXTiles
+from tests.backends import is_interpreted, kernel_params
+from tests.support import TRANSFORMATIONS, f64
 
 E4M3, E5M2 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
 
 # A new back end joins the whole suite by joining this list.
-each_backend = pytest.mark.parametrize("backend", ["xla", "reference"])
+BACKENDS = [
+    *(pytest.param(name, id=name) for name in ("xla", "reference")),
+    *kernel_params("tpu", TpuMXTiles(128, 128, 256)),
+]
+each_backend = pytest.mark.parametrize("backend", BACKENDS)
+# An interpreter cannot be exported; tests/compiled exports the kernels for their chips.
+each_backend_transformed = pytest.mark.parametrize(
+    ("backend", "transformation"),
+    [
+        pytest.param(*backend.values, name, id=f"{backend.id}-{name}", marks=backend.marks)
+        for backend in BACKENDS
+        for name in TRANSFORMATIONS
+        if not (name == "export" and is_interpreted(*backend.values))
+    ],
+)
+
+
+def sizes(backend, k, m, n):
+    """For a kernel, k, m and n with a whole tile added to each, so that they span several."""
+    if isinstance(backend, str):
+        return k, m, n
+    return k + backend.k, m + backend.m, n + backend.n
 
 
 def values(x):

@@ -1,5 +1,6 @@
 """The MXFP8 linear layer, and summing its weight gradients over micro-batches."""
 
+import functools
 import re
 
 import jax
@@ -7,9 +8,10 @@ import jax.numpy as jnp
 import pytest
 
 from jaxaclnn import mx_linear
+from tests.backends import is_interpreted
 from tests.mx import oracle
-from tests.mx.oracle import E4M3, E5M2, each_backend
-from tests.support import TRANSFORMATIONS, assert_close, assert_transforms, refused
+from tests.mx.oracle import E4M3, E5M2, each_backend, each_backend_transformed, sizes
+from tests.support import assert_close, assert_transforms, assert_trees_close, refused
 
 
 def product(a, b, types=(E4M3, E4M3)):
@@ -17,13 +19,16 @@ def product(a, b, types=(E4M3, E4M3)):
     return oracle.values(lhs).T @ oracle.values(rhs)
 
 
-@pytest.mark.parametrize("transformation", TRANSFORMATIONS)
-def test_each_matmul_quantizes_along_its_own_sum(transformation, rng):
+@each_backend_transformed
+def test_each_matmul_quantizes_along_its_own_sum(backend, transformation, rng):
+    linear = functools.partial(mx_linear, gradient_dtype=E5M2, implementation=backend)
+
     def step(x, w, dy):
-        out, pull_back = jax.vjp(lambda x, w: mx_linear(x, w, gradient_dtype=E5M2), x, w)
+        out, pull_back = jax.vjp(linear, x, w)
         return out, *pull_back(dy)
 
-    shapes = (40, 33), (33, 35), (40, 35)
+    rows, k, n = sizes(backend, 40, 33, 35)
+    shapes = (rows, k), (k, n), (rows, n)
     examples = [tuple(rng.standard_normal(shape, "f4") for shape in shapes) for _ in range(2)]
     wanted = [
         (product(x.T, w), product(dy.T, w.T, (E5M2, E4M3)), product(x, dy, (E4M3, E5M2)))
@@ -49,7 +54,8 @@ def test_micro_batches_sum_into_one_donated_buffer(backend, rng):
 
     compiled = accumulate.lower(start, w, xs, dys).compile()
     assert compiled.memory_analysis().alias_size_in_bytes == start.nbytes
-    assert not re.search(r"f32\[64,48\]\S* copy\(", compiled.as_text())
+    if not is_interpreted(backend):  # an interpreter keeps its own copy of every array
+        assert not re.search(r"f32\[64,48\]\S* copy\(", compiled.as_text())
 
     buffer = jnp.array(start)
     address = buffer.unsafe_buffer_pointer()
@@ -63,6 +69,13 @@ def test_types_follow_the_operands():
     x, w = jnp.ones((3, 4), jnp.bfloat16), jnp.ones((4, 2))
     out, pull_back = jax.vjp(mx_linear, x, w)
     assert [a.dtype for a in (out, *pull_back(out))] == [jnp.bfloat16, jnp.bfloat16, jnp.float32]
+
+
+@pytest.mark.parametrize("shape", [(0, 4, 2), (3, 0, 2), (3, 4, 0)])
+def test_empty_arrays(shape):
+    x, w = jnp.ones(shape[:2]), jnp.ones(shape[1:])
+    got, want = (jax.vjp(f, x, w) for f in (mx_linear, jnp.matmul))
+    assert_trees_close((got[0], got[1](got[0])), (want[0], want[1](want[0])))
 
 
 def test_refusals():

@@ -10,8 +10,15 @@ from hypothesis import strategies as st
 from jaxaclnn import MXArray, mx_matmul_add, mx_quantize
 from jaxaclnn.mx import xla
 from tests.mx import oracle
-from tests.mx.oracle import E4M3, E5M2, assert_product, each_backend
-from tests.support import TRANSFORMATIONS, assert_close, assert_transforms, refused
+from tests.mx.oracle import (
+    E4M3,
+    E5M2,
+    assert_product,
+    each_backend,
+    each_backend_transformed,
+    sizes,
+)
+from tests.support import assert_close, assert_same_bits, assert_transforms, refused
 
 
 def constant(k, value, codes, dtype=E4M3):
@@ -30,16 +37,17 @@ def constant(k, value, codes, dtype=E4M3):
 )
 def test_any_scales(backend, k, types, centres, size, seed):
     """Each block's two scales lie anywhere, and multiply to about 2^size."""
+    k, m, n = sizes(backend, k, 5, 7)
     rng, blocks = np.random.default_rng(seed), -(-k // 32)
-    centres = np.array(centres[:blocks])[:, None]
+    centres = np.resize(centres, (blocks, 1))
 
     def draw(columns, dtype, centres):
         elements = rng.standard_normal((k, columns)) * 2.0 ** rng.integers(-16, 7, (k, columns))
         codes = np.clip(centres + rng.integers(-3, 4, (blocks, columns)), 0, 254)
         return MXArray(elements.astype(dtype), codes.astype("u1"))
 
-    lhs, rhs = draw(5, types[0], centres), draw(7, types[1], 254 + size - centres)
-    acc = np.zeros((5, 7), "f4")
+    lhs, rhs = draw(m, types[0], centres), draw(n, types[1], 254 + size - centres)
+    acc = np.zeros((m, n), "f4")
     assume(max(lhs.scales.max(1).astype(int) + rhs.scales.max(1)) - 254 < 100)  # no overflow
     assert_product(mx_matmul_add(acc, lhs, rhs, implementation=backend), acc, lhs, rhs)
 
@@ -63,34 +71,59 @@ def test_known_values(backend, acc, lhs, rhs, want):
     np.testing.assert_array_equal(mx_matmul_add(acc.T, rhs, lhs, implementation=backend)[0], want)
 
 
+@pytest.mark.sampled
 @each_backend
-def test_a_nan_element_spoils_one_row(backend, rng):
-    lhs, rhs = (oracle.quantize(rng.standard_normal((40, n))) for n in (3, 4))
-    lhs.elements[35, 1] = np.nan
-    acc = rng.standard_normal((3, 4)).astype("f4")
+def test_zeros_nan_and_an_extreme_block_among_ordinary_ones(backend, rng):
+    k, m, n = sizes(backend, 70, 16, 32)
+    a, b = rng.standard_normal((k, m)), rng.standard_normal((k, n))
+    a[:32, 2] = b[64:, 0] = 0
+    a[32:64], b[32:64] = a[32:64] * 2.0**-125, b[32:64] * 2.0**125
+    lhs, rhs = oracle.quantize(a), oracle.quantize(b, E5M2)
+    lhs.elements[-1, 1], rhs.elements[3, -2], lhs.scales[0, -1] = np.nan, np.nan, 255
+    acc = rng.standard_normal((m, n), "f4")
+    got, again = (mx_matmul_add(acc, lhs, rhs, implementation=backend) for _ in range(2))
+    assert_product(got, acc, lhs, rhs)
+    assert_same_bits(again, got)
+
+
+@each_backend
+@pytest.mark.parametrize("shape", [(1, 1, 1), (33, 1, 300), (600, 275, 3), (512, 256, 256)])
+def test_any_size(backend, shape, rng):
+    k, m, n = shape
+    lhs, rhs = (oracle.quantize(rng.standard_normal((k, columns))) for columns in (m, n))
+    acc = rng.standard_normal((m, n), "f4")
     assert_product(mx_matmul_add(acc, lhs, rhs, implementation=backend), acc, lhs, rhs)
 
 
-@pytest.mark.parametrize("bfloat16_units", [False, True])
-def test_ordinary_data_with_zero_blocks_takes_the_fast_path(bfloat16_units, monkeypatch, rng):
-    monkeypatch.setattr(xla, "_has_bfloat16_units", lambda: bfloat16_units)
-    monkeypatch.setattr(xla, "block_product", lambda *_: jnp.nan)
-    x = rng.standard_normal((1100, 4))
-    x[32:64] = x[64:, 1] = 0
-    lhs, rhs = oracle.quantize(x * 100), oracle.quantize(x * 1e-20, E5M2)
-    assert_product(xla.product(lhs, rhs), np.zeros((4, 4)), lhs, rhs)
-    assert np.isnan(xla.product(constant(32, 1, [0]), constant(32, 1, [254]))).all()
-
-
 @each_backend
-@pytest.mark.parametrize("transformation", TRANSFORMATIONS)
+@pytest.mark.parametrize("dtype", [E4M3, E5M2])
+def test_every_element_is_decoded_exactly(backend, dtype):
+    every = MXArray(np.arange(256, dtype="u1").view(dtype)[None], np.full((1, 256), 120, "u1"))
+    one, want = constant(1, 1, [127]), oracle.values(every)
+    got = mx_matmul_add(np.zeros((1, 256), "f4"), one, every, implementation=backend)
+    np.testing.assert_array_equal(got, want)
+    got = mx_matmul_add(np.zeros((256, 1), "f4"), every, one, implementation=backend)
+    np.testing.assert_array_equal(got, want.T)
+
+
+@pytest.mark.parametrize("bfloat16_units", [False, True])
+def test_xla_in_either_type(bfloat16_units, monkeypatch, rng):
+    monkeypatch.setattr(xla, "_has_bfloat16_units", lambda chip: bfloat16_units)
+    x = rng.standard_normal((1100, 4))
+    lhs, rhs = oracle.quantize(x * 100), oracle.quantize(x * 1e-20, E5M2)
+    got = xla.matmul_add(None, *jax.tree.map(jnp.asarray, (lhs, rhs)))
+    assert_product(got, np.zeros((4, 4)), lhs, rhs)
+
+
+@each_backend_transformed
 def test_transformations(backend, transformation, rng):
     def step(acc, a, b):
         return mx_matmul_add(acc, mx_quantize(a), mx_quantize(b), implementation=backend)
 
     examples, wanted = [], []
+    k, m, n = sizes(backend, 40, 3, 5)
     for size in (1, 2.0**120):
-        acc, a, b = (rng.standard_normal(shape, "f4") for shape in ((3, 5), (40, 3), (40, 5)))
+        acc, a, b = (rng.standard_normal(shape, "f4") for shape in ((m, n), (k, m), (k, n)))
         examples.append((acc, a * size, b / size))
         lhs, rhs = (oracle.values(oracle.quantize(x)) for x in examples[-1][1:])
         wanted.append(acc + lhs.T @ rhs)
@@ -108,17 +141,26 @@ def test_a_donated_accumulator_is_reused(backend):
     assert (np.asarray(total) == 65).all()
 
 
+@each_backend
 @pytest.mark.parametrize(("k", "m"), [(0, 2), (40, 0)])
-def test_empty_arrays(k, m):
+def test_empty_arrays(backend, k, m):
     acc = np.ones((m, 3), "f4")
-    assert_close(mx_matmul_add(acc, *(mx_quantize(np.ones((k, n))) for n in (m, 3))), acc)
+    lhs, rhs = (mx_quantize(np.ones((k, n))) for n in (m, 3))
+    assert_close(mx_matmul_add(acc, lhs, rhs, implementation=backend), acc)
 
 
-def test_only_the_accumulator_has_a_gradient():
+@each_backend
+def test_only_the_accumulator_has_a_gradient(backend):
     x, acc = constant(32, 1, [127]), np.ones((1, 1), "f4")
-    assert jax.grad(lambda acc: mx_matmul_add(acc, x, x).sum())(acc) == 1
+
+    def loss(acc, elements):
+        total = mx_matmul_add(acc, MXArray(elements, x.scales), x, implementation=backend)
+        return (total**2).sum()
+
+    assert jax.grad(loss)(acc, x.elements) == 66
+    assert jax.grad(lambda acc: jax.grad(loss)(acc, x.elements).sum())(acc) == 2
     with pytest.raises(NotImplementedError, match="no gradient"):
-        jax.grad(lambda e: mx_matmul_add(acc, MXArray(e, x.scales), x).sum())(x.elements)
+        jax.grad(loss, 1)(acc, x.elements)
 
 
 def test_refusals():

@@ -1,0 +1,73 @@
+"""Tile sizes for the MX matmul's TPU kernel."""
+
+import dataclasses
+from dataclasses import dataclass
+
+from jaxaclnn import arguments
+from jaxaclnn.chips import Chip
+from jaxaclnn.errors import require
+from jaxaclnn.mx.format import BLOCK, MXArray
+from jaxaclnn.numerics import ceil_div, even_size, round_up
+
+_LANES = 128
+_K_STEP = 8 * BLOCK  # a tile's scales must fill whole groups of 8 sublanes
+_SPARE_BYTES = 4 * 2**20  # for the compiler's own use
+
+
+@dataclass(frozen=True)
+class TpuMXTiles:
+    """Tile sizes for the MX matmul's TPU kernel; pass one as `implementation=`.
+
+    Attributes:
+        m: the rows of the result that stay in VMEM while k is summed; a multiple of 128.
+        n: its columns; a multiple of 128. The larger m and n, the less often an element is read
+            and decoded.
+        k: the rows of the operands that one step multiplies; a multiple of 256.
+        interpret: run the kernel in Pallas' interpreter, on any device.
+    """
+
+    m: int
+    n: int
+    k: int
+    interpret: bool = False
+
+    def __post_init__(self) -> None:
+        for name, step in (("m", _LANES), ("n", _LANES), ("k", _K_STEP)):
+            size = arguments.static_int(name, getattr(self, name), step)
+            require(size % step == 0, name, size, f"a multiple of {step}")
+            object.__setattr__(self, name, size)
+        arguments.static_bool("interpret", self.interpret)
+
+
+def default_tiles(chip: Chip, acc: object, lhs: MXArray, rhs: MXArray) -> TpuMXTiles:
+    """The smallest tiles that keep the matrix units busy, by the compiler's schedule.
+
+    Larger ones would leave fewer steps behind which to hide the accumulator's transfers.
+    """
+    # A v6e has the most matrix throughput for each vector unit that decodes.
+    largest = TpuMXTiles(1024, 2048 if chip.tpu == "v6e" else 1024, 512)
+    m, n = lhs.shape[1], rhs.shape[1]
+    width = _LANES if chip.tpu in ("v5e", "v5p") else 2 * _LANES  # of a matrix unit
+    return TpuMXTiles(_even(m, largest.m, _LANES), _even(n, largest.n, width), largest.k)
+
+
+def fitted(tiles: TpuMXTiles, k: int, m: int, n: int) -> TpuMXTiles:
+    """`tiles`, no larger than the arrays call for."""
+    return dataclasses.replace(
+        tiles,
+        m=min(tiles.m, round_up(m, _LANES)),
+        n=min(tiles.n, round_up(n, _LANES)),
+        k=min(tiles.k, round_up(k, _K_STEP)),
+    )
+
+
+def vmem_bytes(tiles: TpuMXTiles) -> int:
+    """An upper bound on the VMEM that the kernel takes."""
+    result = tiles.m * tiles.n * 4 * 5  # two buffers in, two out, and a step's product
+    operands = tiles.k * (tiles.m + tiles.n) * 7  # two buffers with scales, two decoded copies
+    return result + operands + _SPARE_BYTES
+
+
+def _even(size: int, most: int, step: int) -> int:
+    """The multiple of `step` that cuts `size` into the fewest, most equal tiles up to `most`."""
+    return step * even_size(ceil_div(max(size, 1), step), most // step)

@@ -1,0 +1,98 @@
+"""What the MX matmul's compile tests share."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import P
+from jax import ShapeDtypeStruct as Shape
+from jax.experimental import checkify
+
+from benchmarks import compilers
+from jaxaclnn import MXArray, aclnn, mx_linear, mx_matmul_add
+from tests.mx.oracle import E4M3, E5M2
+
+PRODUCTION = 4100, 2048, 7168  # k is no multiple of 64, nor of 8
+ODD_SIZES = [(1, 1, 1), (70, 5, 7), (1001, 1003, 259)]
+
+
+def shapes(k, m, n, types=(E4M3, E5M2)):
+    operands = (
+        MXArray(Shape((k, columns), dtype), Shape((-(-k // 32), columns), "u1"))
+        for columns, dtype in zip((m, n), types, strict=True)
+    )
+    return Shape((m, n), "f4"), *operands
+
+
+def vendor_call(acc, lhs, rhs):
+    scales = aclnn.paired_scales(lhs), aclnn.paired_scales(rhs)
+    return aclnn.quant_batch_matmul_inplace_add(lhs.elements, rhs.elements, *scales, acc)
+
+
+def assert_has_kernel(chip, function, *arrays, **jit_options):
+    compiled = compilers.compile_for(chip, function, *arrays, **jit_options)
+    assert compilers.kernels_in(compiled) == {"mx_matmul"}
+    return compiled
+
+
+def assert_in_place(chip, function, acc, *arrays):
+    """The donated `acc` is the result's buffer, and there is no room for a second one."""
+    compiled = assert_has_kernel(chip, function, acc, *arrays, donate_argnums=0)
+    memory, size = compiled.memory_analysis(), 4 * acc.size
+    assert memory.alias_size_in_bytes >= size > memory.temp_size_in_bytes
+    assert not re.search(rf"f32\[{acc.shape[0]},[\d,]+\]\S* copy\(", compiled.as_text())
+
+
+def assert_micro_batches_sum_in_place(chip):
+    def accumulate(total, weight, micro_batches):
+        ref = jax.new_ref(total)
+
+        def loss(weight, x):
+            return jnp.square(mx_linear(x, weight, grad_into=ref)).sum()
+
+        jax.lax.map(lambda x: jax.grad(loss)(weight, x)[0, 0], micro_batches)
+        return jax.freeze(ref)
+
+    total, weight = Shape((2048, 7168), "f4"), Shape((2048, 7168), jnp.bfloat16)
+    batches = Shape((4, 200, 2048), jnp.bfloat16)
+    compiled = assert_has_kernel(chip, accumulate, total, weight, batches, donate_argnums=0)
+    assert compiled.memory_analysis().alias_size_in_bytes == 4 * total.size
+    assert not re.search(r"f32\[(2048|1024,2),7168\]\S* copy\(", compiled.as_text())
+
+
+def assert_transformed_call_has_kernel(chip, platform, transformation):
+    """The promises that an interpreter cannot show, or shows only for itself."""
+    arrays = shapes(600, 256, 256)
+    if transformation == "x64":
+        with jax.enable_x64(True):
+            assert_has_kernel(chip, mx_matmul_add, *arrays)
+    elif transformation == "grad":
+        gradient = jax.grad(lambda *arrays: jnp.square(mx_matmul_add(*arrays)).sum())
+        assert_has_kernel(chip, gradient, *arrays)
+    elif transformation == "checkify":
+        assert_has_kernel(chip, checkify.checkify(mx_matmul_add), *arrays)
+    elif transformation == "export":
+        mesh = jax.sharding.Mesh(compilers.devices(chip)[:1], ("device",))
+        unchecked = [jax.export.DisabledSafetyCheck.custom_call("mosaic_gpu_v2")]
+        export = jax.export.export(
+            jax.jit(mx_matmul_add), platforms=[platform], disabled_checks=unchecked
+        )
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            exported = export(*arrays)
+        assert_has_kernel(chip, exported.call, *arrays)
+    else:
+        mesh = jax.sharding.Mesh(compilers.devices(chip)[:4], ("ranks",))
+        split = jax.NamedSharding(mesh, P("ranks"))
+        batch = jax.tree.map(lambda x: Shape((8, *x.shape), x.dtype, sharding=split), arrays)
+        mapped = jax.shard_map(
+            jax.vmap(mx_matmul_add), mesh=mesh, in_specs=P("ranks"), out_specs=P("ranks")
+        )
+        compiled = jax.jit(mapped).lower(*batch).compile()
+        assert compilers.kernels_in(compiled) == {"mx_matmul"}
+        assert "all-gather" not in compiled.as_text()
+
+
+each_transformation = pytest.mark.parametrize(
+    "transformation", ["x64", "grad", "checkify", "export", "shard_map_of_vmap"]
+)

@@ -1,0 +1,60 @@
+"""The MX matmul through the TPU's compiler, with no implementation named unless for its tiles."""
+
+import functools
+import re
+
+import pytest
+
+from benchmarks import compilers
+from jaxaclnn import TpuMXTiles, mx_matmul_add
+from jaxaclnn.mx import xla
+from tests.compiled import mx_matmul_calls as calls
+from tests.mx.oracle import E4M3, E5M2
+from tests.support import refused
+
+
+def with_tiles(*sizes):
+    return functools.partial(mx_matmul_add, implementation=TpuMXTiles(*sizes))
+
+
+@pytest.mark.parametrize(
+    "chip",
+    [*(pytest.param(c, marks=pytest.mark.sampled) for c in ("v5e", "v6e")), "v5p", "7x"],
+)
+def test_a_donated_accumulator_is_updated_in_place(chip):
+    calls.assert_in_place(chip, mx_matmul_add, *calls.shapes(*calls.PRODUCTION))
+
+
+def test_the_vendors_call():
+    calls.assert_in_place("v5e", calls.vendor_call, *calls.shapes(4000, 3000, 7000, (E5M2, E4M3)))
+
+
+def test_micro_batches_of_a_linear_layer():
+    calls.assert_micro_batches_sum_in_place("v5e")
+
+
+@pytest.mark.parametrize("chip", compilers.TPUS)
+@pytest.mark.parametrize("sizes", calls.ODD_SIZES, ids=str)
+def test_any_size(chip, sizes):
+    calls.assert_has_kernel(chip, mx_matmul_add, *calls.shapes(*sizes))
+
+
+@calls.each_transformation
+def test_transformations(transformation):
+    calls.assert_transformed_call_has_kernel("v6e", "tpu", transformation)
+
+
+def test_tiles_compile_up_to_the_size_of_vmem_and_are_refused_past_it():
+    arrays = calls.shapes(512, 4096, 4096)
+    calls.assert_has_kernel("7x", with_tiles(1280, 2048, 256), *arrays)
+    with refused("implementation"):
+        compilers.lower_for("7x", with_tiles(2048, 2048, 256), *arrays)
+
+
+@pytest.mark.sampled
+def test_xla_takes_bfloat16_dots_on_a_tpu_whatever_the_host(monkeypatch):
+    monkeypatch.setattr(xla.Path, "read_text", lambda *_: "a host without such units")
+    monkeypatch.setattr(xla, "_has_bfloat16_units", xla._has_bfloat16_units.__wrapped__)
+    function = functools.partial(mx_matmul_add, implementation="xla")
+    text = compilers.lower_for("v5e", function, *calls.shapes(2048, 8, 8)).as_text()
+    assert re.search(r"dot_general.*2048x8xbf16", text)
