@@ -30,6 +30,7 @@ from jaxaclnn.moe.tpu.tiles import TpuGroupedMatmulTiles
 from jaxaclnn.moe.weights import Int4Weights, Int8Weights, quantize_int4, quantize_int8
 from jaxaclnn.mx.api import mx_matmul_add
 from jaxaclnn.mx.format import MXArray, mx_dequantize, mx_quantize
+from jaxaclnn.mx.gpu.tiles import GpuMXTiles
 from jaxaclnn.mx.linear import mx_linear
 from jaxaclnn.mx.tpu.tiles import TpuMXTiles
 
@@ -39,6 +40,7 @@ __all__ = [
     "AttentionTiles",
     "Choice",
     "ExpertBatch",
+    "GpuMXTiles",
     "GroupedMatmulTiles",
     "Int4Weights",
     "Int8Weights",

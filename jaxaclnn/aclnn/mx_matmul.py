@@ -25,7 +25,7 @@ def quant_batch_matmul_inplace_add(
     transpose_x2: bool = False,
     group_size: int = BLOCK,
     strict: bool = False,
-    implementation: Any = None,
+    implementation: api.Implementation = None,
 ) -> jax.Array:
     """`y + x1.T @ x2` in MXFP8, with CANN's arguments. Donate `y` to have it updated in place.
 

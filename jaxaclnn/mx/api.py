@@ -11,6 +11,7 @@ from jaxaclnn.arguments import ArrayInput
 from jaxaclnn.dispatch import Backend, Plan, Request
 from jaxaclnn.errors import require
 from jaxaclnn.mx.format import MXArray, checked
+from jaxaclnn.mx.gpu import tiles as gpu
 from jaxaclnn.mx.tpu import tiles as tpu
 from jaxaclnn.transforms import forbid_gradient, full, map_under_vmap, vary
 
@@ -19,11 +20,13 @@ BACKENDS = {
     "xla": Backend("jaxaclnn.mx.xla"),
     "reference": Backend("jaxaclnn.mx.reference"),
     "pallas_tpu": Backend("jaxaclnn.mx.tpu.kernel", tpu.TpuMXTiles, tpu.default_tiles),
+    "pallas_gpu": Backend("jaxaclnn.mx.gpu.call", gpu.GpuMXTiles, gpu.default_tiles),
 }
+Implementation = str | tpu.TpuMXTiles | gpu.GpuMXTiles | None
 
 
 def mx_matmul_add(
-    acc: ArrayInput, lhs: MXArray, rhs: MXArray, *, implementation: Any = None
+    acc: ArrayInput, lhs: MXArray, rhs: MXArray, *, implementation: Implementation = None
 ) -> jax.Array:
     """`acc + lhs.T @ rhs`, summed in float32; in place when `acc` is donated or a loop's carry.
 

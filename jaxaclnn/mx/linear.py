@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from jaxaclnn import arguments, dispatch
 from jaxaclnn.arguments import ArrayInput
 from jaxaclnn.errors import require
-from jaxaclnn.mx.api import BACKENDS, matmul_add
+from jaxaclnn.mx.api import BACKENDS, Implementation, matmul_add
 from jaxaclnn.mx.format import element_type, mx_quantize
 from jaxaclnn.transforms import vary
 
@@ -30,7 +30,7 @@ def mx_linear(
     grad_into: Any = None,
     dtype: DTypeLike = jnp.float8_e4m3fn,
     gradient_dtype: DTypeLike = jnp.float8_e4m3fn,
-    implementation: Any = None,
+    implementation: Implementation = None,
 ) -> jax.Array:
     """`x @ weight`, with the product and both gradients taken in MXFP8.
 

@@ -1,0 +1,1 @@
+"""The MX matmul as a Mosaic GPU kernel for Hopper."""

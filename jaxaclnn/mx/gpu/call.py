@@ -1,0 +1,67 @@
+"""Lays the operands out for the Hopper kernel, and launches it."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxaclnn.mx import extremes
+from jaxaclnn.mx.format import BLOCK, MXArray, bits_of, factor_of
+from jaxaclnn.mx.gpu import kernel
+from jaxaclnn.mx.gpu.tiles import ROWS, STEP, STRIP, GpuMXTiles, fitted
+from jaxaclnn.numerics import ceil_div, round_up
+from jaxaclnn.pallas.gpu import launch
+
+
+def matmul_add(
+    acc: jax.Array | None, lhs: MXArray, rhs: MXArray, *, tiles: GpuMXTiles
+) -> jax.Array:
+    dots = functools.partial(_dots, fitted(tiles, lhs.shape[1], rhs.shape[1]))
+    return extremes.exactly(dots, acc, lhs, rhs, cheap_loops=False)
+
+
+def _dots(tiles: GpuMXTiles, acc: jax.Array | None, lhs: MXArray, rhs: MXArray) -> jax.Array:
+    m, n = lhs.shape[1], rhs.shape[1]
+    rows, columns = round_up(m, ROWS), round_up(n, STRIP)
+    operands = _operands(lhs, rhs, rows, columns)
+    in_place = acc is not None and acc.shape == (rows, columns)
+    run = functools.partial(
+        launch,
+        functools.partial(kernel.body, tiles, lhs.elements.dtype, in_place),
+        name="mx_matmul",
+        grid={"row": ceil_div(m, tiles.m), "column": ceil_div(n, tiles.n)},
+        warpgroups=tiles.m // ROWS + 1,
+        scratch_shapes=[kernel.stages(tiles, rhs.elements.dtype)],
+        interpret=tiles.interpret,
+    )
+    by_parity = rows // 2, 2, columns
+    if acc is not None and in_place:
+        total = jax.new_ref(acc.reshape(by_parity))
+        run([operands, total])
+        return jax.freeze(total).reshape(m, n)
+    # Padding the accumulator would copy it in and out; XLA's sum is in place.
+    product = run([operands], out_shape=jax.ShapeDtypeStruct(by_parity, jnp.float32))
+    product = product.reshape(rows, columns)[:m, :n]
+    return product if acc is None else acc + product
+
+
+def _operands(lhs: MXArray, rhs: MXArray, m: int, n: int) -> kernel.Operands:
+    """TMA reads zeros past an array's end, so the elements are copied only to align them."""
+    k = max(lhs.shape[0], STEP)
+    blocks = ceil_div(k, BLOCK)
+    pairs = _padded(lhs.elements, round_up(k, 8), m).reshape(-1, m // 2, 2)  # swizzled by 8 rows
+    lhs_factors, rhs_factors = (
+        factor_of(_padded(x.scales, blocks, columns)).astype(jnp.bfloat16)
+        for x, columns in ((lhs, m), (rhs, n))
+    )
+    return kernel.Operands(
+        lax.bitcast_convert_type(bits_of(pairs), jnp.uint16),
+        lhs_factors.reshape(blocks, m // 2, 2).swapaxes(1, 2),
+        _padded(rhs.elements, k, n),
+        rhs_factors,
+    )
+
+
+def _padded(x: jax.Array, rows: int, columns: int) -> jax.Array:
+    return jnp.pad(x, ((0, rows - x.shape[0]), (0, columns - x.shape[1])))
