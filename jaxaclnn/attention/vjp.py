@@ -11,6 +11,7 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jaxaclnn import dispatch
 from jaxaclnn.attention import scores
+from jaxaclnn.attention.gpu import tiles as gpu
 from jaxaclnn.attention.problem import Operands, Problem, Result
 from jaxaclnn.attention.tiles import AttentionTiles, default_tiles
 from jaxaclnn.attention.tpu import tiles as tpu
@@ -22,6 +23,9 @@ BACKENDS = {
     "reference": Backend("jaxaclnn.attention.reference"),
     "pallas_tpu": Backend(
         "jaxaclnn.attention.tpu.kernels", tpu.TpuAttentionTiles, tpu.default_tiles, tpu.refusal
+    ),
+    "pallas_gpu": Backend(
+        "jaxaclnn.attention.gpu.kernels", gpu.GpuAttentionTiles, gpu.default_tiles, gpu.refusal
     ),
 }
 
