@@ -84,11 +84,11 @@ TRANSFORMATIONS = {
 }
 
 
-def assert_transforms(name, function, examples, wanted):
+def assert_transforms(name, function, examples, wanted, tolerance=1e-5):
     """Checks that `function`, transformed, gives `wanted[i]` for the arrays `examples[i]`."""
     got = TRANSFORMATIONS[name](function, stack(examples))
     assert all(x.dtype != jnp.float64 for x in jax.tree.leaves(got))
-    assert_trees_close(got, stack(wanted))
+    assert_trees_close(got, stack(wanted), tolerance)
 
 
 def scratch_bytes(function, *shapes):

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxaclnn import aclnn
@@ -15,8 +14,17 @@ from jaxaclnn.aclnn import flash_attention_varlen_score_v2 as forward
 from jaxaclnn.attention import tables
 from jaxaclnn.attention.problem import Pairs, Problem
 from tests.aclnn.attention_oracle import vendor
-from tests.attention.harness import SMALL_TILES, column, each_backend
+from tests.attention.harness import (
+    KERNELS,
+    SMALL_TILES,
+    WITH_TABLES,
+    column,
+    each_backend,
+    each_backend_with_tables,
+    traits,
+)
 from tests.attention.oracle import draw
+from tests.backends import examples
 from tests.support import (
     TRANSFORMATIONS,
     assert_close,
@@ -48,16 +56,16 @@ def both_ways(backend, arrays, traced, **static):
     return result, pull_back(dy), explicit
 
 
-def assert_matches(got, want):
+def assert_matches(got, want, tolerance=1e-5):
     result, (*by_grad, d_shift), explicit = got
-    assert_close(result.attention_out, want.out)
+    assert_close(result.attention_out, want.out, tolerance)
     np.testing.assert_allclose(result.softmax_max, want.softmax_max, 1e-5, 1e-5)
     np.testing.assert_allclose(result.softmax_sum, want.softmax_sum, 1e-5)
     assert result.softmax_out.size == 0
-    assert_trees_close((by_grad, explicit[:3]), (want.dq, want.dk, want.dv) * 2)
+    assert_trees_close((by_grad, explicit[:3]), (want.dq, want.dk, want.dv) * 2, tolerance)
     assert explicit.dpse.shape == want.d_shift.shape and not explicit.dpse.any()
     if d_shift is not None:
-        assert_close(d_shift, want.d_shift)
+        assert_close(d_shift, want.d_shift, tolerance)
 
 
 @functools.cache
@@ -79,15 +87,26 @@ MODES = {
 }
 
 
-@each_backend
-@pytest.mark.parametrize("mode", MODES)
-@given(
+def covered(cases, with_tables):
+    """Each case on each back end, leaving the kernels out of those `with_tables`."""
+    return [
+        pytest.param(*backend.values, case, id=f"{backend.id}-{case}", marks=backend.marks)
+        for case in cases
+        for backend in WITH_TABLES + ([] if case in with_tables else KERNELS)
+    ]
+
+
+@pytest.mark.parametrize(("backend", "mode"), covered(MODES, with_tables=(0, 1, 5)))
+@examples(
+    interpreted=2,
     lengths=st.lists(st.tuples(st.integers(0, 9), st.integers(0, 9)), min_size=1, max_size=3),
     seed=st.integers(0, 999),
 )
 def test_sparse_modes_with_traced_lengths(backend, mode, lengths, seed):
     rng, (tokens, tall) = np.random.default_rng(seed), MODES[mode]
-    sq, skv = np.array(lengths).T
+    on = traits(backend)
+    sq, skv = on.stretch * np.array(lengths).T
+    tokens = {name: count * on.stretch if count > 0 else count for name, count in tokens.items()}
     skv = np.maximum(skv, sq + 1) if tall else skv
     tail = (0, 3 - len(sq))
     traced = {name: np.pad(totals, tail) for name, totals in ends(sq, skv).items()}
@@ -96,10 +115,10 @@ def test_sparse_modes_with_traced_lengths(backend, mode, lengths, seed):
     traced["atten_mask"] = PREFIX if mode == 6 else TRIANGLE
     if mode in dense:
         traced["atten_mask"] = rng.random(dense[mode]) < 0.4
-    arrays = draw(rng, sq.tolist(), skv.tolist(), rows=(28, 31))
+    arrays = on.draw(rng, sq.tolist(), skv.tolist(), rows=on.longer((28, 31)))
     options = {"sparse_mode": mode, "scale_value": 0.5, **tokens}
     got = compiled(backend, **options)(arrays, traced)
-    assert_matches(got, vendor(*arrays, **traced, **options))
+    assert_matches(got, vendor(*arrays, **traced, **options), on.tolerance)
 
 
 RAGGED, SQUARE = ([5, 9, 2], [7, 3, 10]), ([11, 4, 1],) * 2
@@ -118,13 +137,17 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize(
-    ("backend", "traced"),
-    [(SMALL_TILES, False), (SMALL_TILES, True), ("reference", False)],
-    ids=["xla-known", "xla-traced", "reference"],
-)
+@pytest.mark.parametrize(("backend", "form"), covered(FORMS, ("per_key", "full", "table")))
+def test_forms_of_bias_mask_and_dropout(backend, form, rng):
+    check_form(backend, form, rng, traced=False)
+
+
 @pytest.mark.parametrize("form", FORMS)
-def test_forms_of_bias_mask_and_dropout(backend, traced, form, rng):
+def test_forms_with_traced_arrays(form, rng):
+    check_form(SMALL_TILES, form, rng, traced=True)
+
+
+def check_form(backend, form, rng, traced):
     lengths, options = FORMS[form]
     makers = {
         "real_shift": lambda shape: rng.standard_normal(shape, "f4"),
@@ -133,11 +156,11 @@ def test_forms_of_bias_mask_and_dropout(backend, traced, form, rng):
     }
     options = {k: makers[k](x) if isinstance(x, tuple) else x for k, x in options.items()}
     options |= ends(*lengths) | {"scale_value": 0.4, "keep_prob": 0.6}
-    arrays = draw(rng, *lengths, rows=(17, 20))
+    arrays = traits(backend).draw(rng, *lengths, rows=(17, 20))
     dynamic = {k: x for k, x in options.items() if traced and not np.isscalar(x)}
     static = {k: x for k, x in options.items() if k not in dynamic}
     got = jax.jit(functools.partial(both_ways, backend, **static))(arrays, dynamic)
-    assert_matches(got, vendor(*arrays, **options))
+    assert_matches(got, vendor(*arrays, **options), traits(backend).tolerance)
 
 
 def test_a_table_reaches_rows_that_it_does_not_store(rng):
@@ -205,26 +228,34 @@ DISTANCE = -np.abs(np.subtract(*np.indices((3, 3)))).astype("f4").ravel()
     ],
 )
 def test_worked_numbers(backend, options, sums, out):
-    result = forward(ONES, KEYS, VALUES, **EXAMPLE, **options, implementation=backend)
+    on = traits(backend)
+    call = functools.partial(forward, *on.cast(ONES, KEYS, VALUES), **EXAMPLE, **options)
+    if not on.tables and options and options.get("pse_type", 1) < 2:
+        with pytest.raises(NotImplementedError, match="the kernel reads no"):
+            call(implementation=backend)
+        return
+    result = call(implementation=backend)
     assert_close(result.softmax_max[:, 0, 0], [0.5, 1, 1.5], 1e-6)
     assert_close(result.softmax_sum[:, 0, 0], [1, *sums], 1e-6)
-    assert_close(result.attention_out, column(out), 1e-6)
+    assert_close(result.attention_out, column(out), on.tolerance / 10)
 
 
 @each_backend
 def test_worked_gradients_and_a_block_of_keys_under_the_whole_rows_statistics(backend):
     options = {**EXAMPLE, "implementation": backend, "softmax_layout": "TND"}
-    result = forward(ONES, KEYS, VALUES, **options)
+    on = traits(backend)
+    ones, keys, values = on.cast(ONES, KEYS, VALUES)
+    result = forward(ones, keys, values, **options)
     options |= {"softmax_max": result[0], "softmax_sum": result[1], "attention_in": result[3]}
-    dq, dk, dv, _ = backward(ONES, KEYS, VALUES, ONES, **options)
-    assert_close(dq, column([0, 1.175019, 4.673156]))
-    assert_close(dk, column([-2.876748, -0.094679, 2.971427]))
-    assert_close(dv, column([1.563864, 0.929655, 0.506480]))
-    part = backward(ONES, KEYS[:2], VALUES[:2], ONES, **options | {"actual_seq_kvlen": [2]})
-    assert_trees_close(part[1:3], (dk[:2], dv[:2]))
+    dq, dk, dv, _ = backward(ones, keys, values, ones, **options)
+    on.assert_close(dq, column([0, 1.175019, 4.673156]))
+    on.assert_close(dk, column([-2.876748, -0.094679, 2.971427]))
+    on.assert_close(dv, column([1.563864, 0.929655, 0.506480]))
+    part = backward(ones, keys[:2], values[:2], ones, **options | {"actual_seq_kvlen": [2]})
+    on.assert_close(part[1:3], (dk[:2], dv[:2]))
 
 
-@each_backend
+@each_backend_with_tables
 def test_the_operator_pages_sample(backend):
     x, zero = np.ones((256, 1, 128), "f2"), [0]
     options = {"prefix": zero, "q_start_idx": zero, "kv_start_idx": zero, **ends([256], [256])}

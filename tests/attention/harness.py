@@ -1,19 +1,56 @@
 """Runs attention forward and backward on each back end."""
 
 import functools
+from typing import NamedTuple
 
 import jax
 import numpy as np
 import pytest
 
-from jaxaclnn import AttentionTiles, varlen_attention
+from jaxaclnn import AttentionTiles, TpuAttentionTiles, varlen_attention
+from tests.attention import oracle
+from tests.backends import kernel_params
+from tests.support import assert_trees_close
 
 SMALL_TILES = AttentionTiles(((8, 8), (3, 5)), overhead=1)
 
-# A new back end joins the whole suite by joining this list.
-each_backend = pytest.mark.parametrize(
-    "backend", [pytest.param(SMALL_TILES, id="xla"), "reference"]
-)
+WITH_TABLES = [pytest.param(SMALL_TILES, id="xla"), pytest.param("reference", id="reference")]
+KERNELS = kernel_params("tpu", TpuAttentionTiles((128, 128), (128, 128)))
+
+# A new back end joins the whole suite by joining one of those lists.
+each_backend = pytest.mark.parametrize("backend", WITH_TABLES + KERNELS)
+each_backend_with_tables = pytest.mark.parametrize("backend", WITH_TABLES)
+
+
+class Traits(NamedTuple):
+    """How a test adapts to a back end."""
+
+    dtype: str = "float32"  # the most precise that it takes
+    tolerance: float = 1e-5
+    low_types: tuple = ("float16", "bfloat16")
+    stretch: int = 1  # what makes a length of 10 span more than a tile
+    tables: bool = True  # whether it takes dense masks, biases and drop masks
+    largest_head: int = 2**31
+
+    def draw(self, rng, *lengths, **options):
+        return oracle.draw(rng, *lengths, **{"dtype": self.dtype} | options)
+
+    def cast(self, *arrays):
+        return tuple(x.astype(self.dtype) for x in arrays)
+
+    def longer(self, sizes):
+        return [self.stretch * int(size) for size in sizes]
+
+    def assert_close(self, got, want):
+        if not isinstance(got, tuple | list):
+            got, want = [got], [np.asarray(want)]
+        assert_trees_close(got, want, self.tolerance)
+
+
+def traits(backend):
+    if isinstance(backend, TpuAttentionTiles):
+        return Traits(low_types=("bfloat16",), stretch=13, tables=False, largest_head=256)
+    return Traits()
 
 
 @functools.cache
@@ -44,7 +81,8 @@ def column(values):
     return np.asarray(values, np.float32).reshape(-1, 1, 1)
 
 
-def flat_ramp(queries, keys=None):
+def flat_ramp(backend, queries, keys=None):
     """Zero queries, so that each row is the mean of the key numbers that it sees."""
     keys = queries if keys is None else keys
-    return column([0] * queries), column([0] * keys), column(range(keys)), column([1] * queries)
+    arrays = [0] * queries, [0] * keys, range(keys), [1] * queries
+    return traits(backend).cast(*map(column, arrays))

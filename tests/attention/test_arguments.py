@@ -93,13 +93,13 @@ def test_invalid_together():
 @pytest.mark.parametrize("kind", [list, tuple, np.uint8, np.int16, np.uint64, np.int64, jnp.array])
 @pytest.mark.parametrize("wrap", [jax.jit, lambda f: f], ids=["traced", "known"])
 def test_offsets_as_people_hold_them(kind, wrap):
-    q, k, v, _ = flat_ramp(5)
+    q, k, v, _ = flat_ramp(None, 5)
     out = wrap(varlen_attention)(q.tolist(), k, v.astype("f8"), kind([0, 2, 5]))
     assert_close(out, column([0.5, 0.5, 3, 3, 3]))
 
 
 def test_traced_int64_saturates_and_is_reported():
-    q, k, v, _ = flat_ramp(5)
+    q, k, v, _ = flat_ramp(None, 5)
     with jax.enable_x64(True):
         attend = jax.jit(checkify.checkify(lambda cu: varlen_attention(q, k, v, cu)))
         error, out = attend(np.array([0, 2**32 + 2]))
@@ -108,7 +108,7 @@ def test_traced_int64_saturates_and_is_reported():
 
 
 def test_a_traced_length_beyond_the_mask_is_reported():
-    q, k, v, _ = flat_ramp(5)
+    q, k, v, _ = flat_ramp(None, 5)
     attend = checkify.checkify(jax.jit(varlen_attention))
     error, _ = attend(q, k, v, np.array([0, 5]), mask=ones(1, 1, 4, 4, dtype=bool))
     assert "mask" in error.get()

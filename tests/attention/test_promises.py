@@ -11,13 +11,13 @@ from jax.experimental import checkify
 
 from jaxaclnn import ATTENTION_RESIDUALS, varlen_attention
 from tests.attention import oracle
-from tests.attention.harness import SMALL_TILES, each_backend, expected, run
-from tests.attention.oracle import draw, offsets
+from tests.attention.harness import SMALL_TILES, each_backend, expected, run, traits
+from tests.attention.oracle import offsets
+from tests.backends import is_interpreted, skip_what_an_interpreter_cannot
 from tests.support import (
     TRANSFORMATIONS,
     assert_same_bits,
     assert_transforms,
-    assert_trees_close,
     mesh,
     scratch_bytes,
 )
@@ -41,7 +41,7 @@ def test_one_compile_serves_all_lengths_and_dropout_keys(backend, rng):
         options = {"dropout_rate": 0.1, "dropout_key": key, "implementation": backend}
         return varlen_attention(x, x, x, cu, is_causal=True, **options).sum()
 
-    x = rng.standard_normal((16, 1, 4)).astype("f4")
+    x = rng.standard_normal((16, 1, 4)).astype(traits(backend).dtype)
     for seed, lengths in enumerate([[16, 0, 0, 0], [1, 7, 8, 0], [4, 4, 4, 3]]):
         grad = np.asarray(step(x, offsets(lengths), jax.random.key(seed)))
         assert grad[: sum(lengths)].any() and not grad[sum(lengths) :].any()
@@ -50,7 +50,7 @@ def test_one_compile_serves_all_lengths_and_dropout_keys(backend, rng):
 
 @each_backend
 def test_padding_is_inert_and_runs_repeat(backend, rng):
-    arrays = draw(rng, [3, 5], rows=(12, 12))
+    arrays = traits(backend).draw(rng, [3, 5], rows=(12, 12))
     got = out, lse, *grads = run(backend, *arrays, CU, is_causal=True)
     assert not any(x[8:].any() for x in (out, *grads)) and (lse[8:] == -np.inf).all()
     for _ in range(3):
@@ -61,7 +61,7 @@ def test_padding_is_inert_and_runs_repeat(backend, rng):
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
 @pytest.mark.parametrize("operand", range(4), ids=["query", "key", "value", "cotangent"])
 def test_a_bad_number_shows_where_it_is_seen_and_nowhere_else(backend, operand, bad, rng):
-    arrays = draw(rng, [3, 5], rows=(12, 12))
+    arrays = traits(backend).draw(rng, [3, 5], rows=(12, 12))
     clean = run(backend, *arrays, CU, is_causal=True)
     arrays[operand][5, 0, 1] = bad
     out, lse, dq, dk, dv = got = run(backend, *arrays, CU, is_causal=True)
@@ -83,9 +83,13 @@ def test_a_bad_number_shows_where_it_is_seen_and_nowhere_else(backend, operand, 
     ids=["no_queries", "no_keys", "no_sequences"],
 )
 def test_empty_arrays(backend, rows, cu_q, cu_kv, rng):
-    call = (*draw(rng, np.diff(cu_q).tolist(), np.diff(cu_kv).tolist(), rows=rows), cu_q, cu_kv)
+    call = (
+        *traits(backend).draw(rng, np.diff(cu_q).tolist(), np.diff(cu_kv).tolist(), rows=rows),
+        cu_q,
+        cu_kv,
+    )
     sinks = np.arange(4, dtype="f4")
-    assert_trees_close(
+    traits(backend).assert_close(
         run(backend, *call, sinks=sinks), expected(oracle.native(*call, sinks=sinks))
     )
 
@@ -93,6 +97,7 @@ def test_empty_arrays(backend, rows, cu_q, cu_kv, rng):
 @each_backend
 @pytest.mark.parametrize("transformation", TRANSFORMATIONS)
 def test_transformations(backend, transformation, rng):
+    skip_what_an_interpreter_cannot(backend, transformation)
     options = {"is_causal": True, "alibi_slopes": np.linspace(0, 1, 4, dtype="f4")}
 
     def step(q, k, v, dy, cu):
@@ -102,26 +107,29 @@ def test_transformations(backend, transformation, rng):
         out, pull_back = jax.vjp(attend, q, k, v)
         return out, *pull_back(dy)
 
-    examples = [(*draw(rng, n, rows=(12, 12)), offsets(n)) for n in ([3, 5], [11, 0])]
+    examples = [
+        (*traits(backend).draw(rng, n, rows=(12, 12)), offsets(n)) for n in ([3, 5], [11, 0])
+    ]
     results = [oracle.native(*example, **options) for example in examples]
-    assert_transforms(transformation, step, examples, [(r.out, r.dq, r.dk, r.dv) for r in results])
+    wanted = [(r.out, r.dq, r.dk, r.dv) for r in results]
+    assert_transforms(transformation, step, examples, wanted, traits(backend).tolerance)
 
 
 @each_backend
 def test_gradient_through_vmap_with_shared_keys(backend, rng):
-    q, k, v, dy = draw(rng, [3, 5])
+    q, k, v, dy = traits(backend).draw(rng, [3, 5])
 
     def total(k):
         attend = jax.vmap(lambda q: varlen_attention(q, k, v, CU, implementation=backend))
         return (attend(np.stack([q, 2 * q])) * dy[None]).sum()
 
     want = sum(oracle.native(each, k, v, dy, CU).dk for each in (q, 2 * q))
-    assert_trees_close(jax.grad(total)(k), want)
+    traits(backend).assert_close(jax.grad(total)(k), want)
 
 
 @each_backend
 def test_heads_split_over_devices_need_no_communication(backend, rng):
-    arrays = draw(rng, [3, 5], heads=(8, 4))
+    arrays = traits(backend).draw(rng, [3, 5], heads=(8, 4))
     options = {"is_causal": True, "dropout_rate": 0.2, "dropout_key": jax.random.key(1)}
 
     def shard(q, k, v, dy):
@@ -137,13 +145,13 @@ def test_heads_split_over_devices_need_no_communication(backend, rng):
     spec = P(None, "heads")
     split = jax.jit(jax.shard_map(shard, mesh=mesh(heads=4), in_specs=spec, out_specs=spec))
     compiled = split.lower(*arrays).compile()
-    assert_trees_close(compiled(*arrays), run(backend, *arrays, CU, **options)[2:])
+    traits(backend).assert_close(compiled(*arrays), run(backend, *arrays, CU, **options)[2:])
     assert "all-gather" not in compiled.as_text() and "all-reduce" not in compiled.as_text()
 
 
 @each_backend
 def test_replicated_keys_get_the_sum_of_all_shards_gradients(backend, rng):
-    q, k, v, dy = draw(rng, [3, 5], heads=(4, 1))
+    q, k, v, dy = traits(backend).draw(rng, [3, 5], heads=(4, 1))
     split = jax.shard_map(
         lambda q, k: varlen_attention(q, k, v, CU, implementation=backend),
         mesh=mesh(heads=2),
@@ -151,7 +159,7 @@ def test_replicated_keys_get_the_sum_of_all_shards_gradients(backend, rng):
         out_specs=P(None, "heads"),
     )
     dk = jax.jit(jax.grad(lambda k: (split(q, k) * dy).sum()))(k)
-    assert_trees_close(dk, oracle.native(q, k, v, dy, CU).dk)
+    traits(backend).assert_close(dk, oracle.native(q, k, v, dy, CU).dk)
 
 
 @each_backend
@@ -165,9 +173,11 @@ def test_replicated_keys_get_the_sum_of_all_shards_gradients(backend, rng):
     ],
 )
 def test_bad_traced_offsets_are_harmless_and_reported(backend, bad, harmless, complaint, rng):
-    arrays = q, k, v, _ = draw(rng, [12])
+    arrays = q, k, v, _ = traits(backend).draw(rng, [12])
     got = run(backend, *arrays, bad, is_causal=True)
     assert_same_bits(got, run(backend, *arrays, harmless, is_causal=True))
+    if is_interpreted(backend):
+        return  # checkify cannot follow an interpreter; tests/compiled tries it on the kernels
     assert complaint in checked(q, k, v, np.array(bad, "i4"), backend)[0].get()
     assert checked(q, k, v, np.array(harmless, "i4"), backend)[0].get() is None
 

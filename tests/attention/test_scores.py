@@ -7,54 +7,91 @@ import pytest
 
 from jaxaclnn import AttentionTiles, varlen_attention
 from tests.attention import oracle
-from tests.attention.harness import SMALL_TILES, each_backend, expected, run
+from tests.attention.harness import (
+    SMALL_TILES,
+    each_backend,
+    each_backend_with_tables,
+    expected,
+    run,
+    traits,
+)
 from tests.attention.oracle import draw, offsets
-from tests.support import assert_close, assert_trees_close, scratch_bytes
-
-Q_LENGTHS, KV_LENGTHS = [11, 0, 3, 9], [13, 2, 0, 5]
-OFFSETS = offsets(Q_LENGTHS), offsets(KV_LENGTHS)
+from tests.support import assert_trees_close, scratch_bytes
 
 
-@each_backend
 @pytest.mark.parametrize(
     ("table", "slopes"),
     [((4, 4, 11, 13), (4, 4)), ((1, 1, 12, 16), (4,)), ((4, 1, 1, 13), (4,))],
     ids=["own", "shared", "per_key"],
 )
+@each_backend_with_tables
 def test_everything_at_once(backend, table, slopes, rng):
-    q, k, v, dy = draw(rng, Q_LENGTHS, KV_LENGTHS, rows=(25, 22))
-    d_lse = rng.standard_normal((25, 4)).astype("f4")
-    d_lse[23:] = np.nan
+    check_learned_terms(backend, table, slopes, rng)
+
+
+@each_backend
+@pytest.mark.parametrize("slopes", [pytest.param((4, 4), marks=pytest.mark.sampled), (4,)], ids=str)
+def test_everything_but_tables_at_once(backend, slopes, rng):
+    check_learned_terms(backend, None, slopes, rng)
+
+
+def check_learned_terms(backend, table, slopes, rng):
+    on = traits(backend)
+    q_lengths, kv_lengths = on.longer([11, 0, 3, 9]), on.longer([13, 2, 0, 5])
+    both = offsets(q_lengths), offsets(kv_lengths)
+    q, k, v, dy = on.draw(rng, q_lengths, kv_lengths, rows=on.longer((25, 22)))
+    d_lse = rng.standard_normal(q.shape[:2]).astype("f4")
+    d_lse[sum(q_lengths) :] = np.nan
     learned = {
-        "bias": rng.standard_normal(table).astype("f4"),
-        "alibi_slopes": rng.random(slopes).astype("f4"),
+        "alibi_slopes": rng.random(slopes).astype("f4") / on.stretch,
         "sinks": rng.standard_normal(4).astype("f4"),
     }
-    options = {"mask": rng.random(table) < 0.7, "logit_softcap": 1.5, "scale": 0.7}
-    options |= {"local_window_size": (9, 3), "align": "bottom_right"}
+    options = {"local_window_size": tuple(on.longer((9, 3))), "align": "bottom_right"}
+    options |= {"logit_softcap": 1.5, "scale": 0.7}
+    if table is not None:
+        learned["bias"] = rng.standard_normal(table).astype("f4")
+        options["mask"] = rng.random(table) < 0.7
 
     def attend(q, k, v, learned):
         return varlen_attention(
-            q, k, v, *OFFSETS, return_lse=True, implementation=backend, **options, **learned
+            q, k, v, *both, return_lse=True, implementation=backend, **options, **learned
         )
 
     result, pull_back = jax.vjp(attend, q, k, v, learned)
     *d_qkv, d_learned = pull_back((dy, d_lse))
 
-    want = oracle.native(q, k, v, dy, *OFFSETS, d_lse=d_lse, **options, **learned)
-    d_bias, d_slopes = np.zeros((4, 4, 12, 16)), np.zeros((4, 4))
+    want = oracle.native(q, k, v, dy, *both, d_lse=d_lse, **options, **learned)
+    d_bias, d_slopes = np.zeros((4, 4, *on.longer((12, 16)))), np.zeros((4, 4))
     for (b, n), d_scores in want.d_scores.items():
         i, j = np.indices(d_scores.shape)
         d_bias[b, n, i, j] = d_scores
-        d_slopes[b, n] = -(d_scores * np.abs(i + KV_LENGTHS[b] - Q_LENGTHS[b] - j)).sum()
-    d_bias = d_bias.sum(tuple(axis for axis in range(4) if table[axis] == 1), keepdims=True)
-    assert_trees_close((result, d_qkv), expected(want))
-    assert_close(d_learned["bias"], d_bias[:, :, : table[2], : table[3]])
-    assert_close(d_learned["alibi_slopes"], d_slopes if len(slopes) == 2 else d_slopes.sum(0))
-    assert_close(d_learned["sinks"], want.d_sinks)
+        d_slopes[b, n] = -(d_scores * np.abs(i + kv_lengths[b] - q_lengths[b] - j)).sum()
+    on.assert_close((result, d_qkv), expected(want))
+    on.assert_close(d_learned["alibi_slopes"], d_slopes if len(slopes) == 2 else d_slopes.sum(0))
+    on.assert_close(d_learned["sinks"], want.d_sinks)
+    if table is not None:
+        d_bias = d_bias.sum(tuple(axis for axis in range(4) if table[axis] == 1), keepdims=True)
+        on.assert_close(d_learned["bias"], d_bias[:, :, : table[2], : table[3]])
 
 
 @each_backend
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"scale": -0.5},
+        {"scale": 0.0},
+        {"logit_softcap": 0.7},
+        {"sinks": np.float32([3, -np.inf, 0, 90])},
+    ],
+    ids=["negative_scale", "no_scale", "cap", "sinks"],
+)
+def test_one_option_at_a_time(backend, options, rng):
+    on = traits(backend)
+    call = (*on.draw(rng, [7, 5], [4, 0], rows=(14, 5)), [0, 7, 12], [0, 4, 4])
+    on.assert_close(run(backend, *call, **options), expected(oracle.native(*call, **options)))
+
+
+@each_backend_with_tables
 def test_additive_masks_of_minus_infinity_or_a_huge_number(backend, rng):
     call = (*draw(rng, [10]), [0, 10])
     bias = np.where(rng.random((1, 1, 10, 10)) < 0.5, -np.inf, 0).astype("f4")
@@ -65,7 +102,7 @@ def test_additive_masks_of_minus_infinity_or_a_huge_number(backend, rng):
     assert (lse[2] == -np.inf).all()
 
 
-@each_backend
+@each_backend_with_tables
 def test_a_key_that_the_dense_mask_hides_may_hold_nan(backend, rng):
     q, k, v, dy = draw(rng, [10])
     mask = (np.arange(10) != 4).astype(np.uint8).reshape(1, 1, 1, 10)
@@ -75,14 +112,17 @@ def test_a_key_that_the_dense_mask_hides_may_hold_nan(backend, rng):
 
 
 @each_backend
-def test_padding_whose_products_overflow_stays_out_of_a_soft_caps_gradient(backend, rng):
-    arrays = draw(rng, [5], widths=(64, 6), rows=(8, 8))
-    want = oracle.native(*arrays, [0, 5], logit_softcap=2.0)
-    huge = [
-        np.where(np.isnan(x), np.float32(3e38) * rng.choice([-1, 1], x.shape), x) for x in arrays
-    ]
-    got = run(backend, *(x.astype("f4") for x in huge), [0, 5], logit_softcap=2.0)
-    assert_trees_close(got, expected(want))
+@pytest.mark.parametrize("cap", [None, 2.0])
+@pytest.mark.parametrize("cu", [[0, 5], [0, 5, 8]], ids=["padding", "neighbour"])
+def test_products_that_overflow_stay_out_of_other_rows(backend, cap, cu, rng):
+    on = traits(backend)
+    arrays = on.draw(rng, [5], widths=(64, 6), rows=(8, 8))
+    want = oracle.native(*arrays, [0, 5], logit_softcap=cap)
+    largest = 0.9 * float(np.finfo(on.dtype).max)
+    huge = [np.where(np.isnan(x), largest * rng.choice([-1, 1], x.shape), x) for x in arrays]
+    got = run(backend, *on.cast(*huge), cu, logit_softcap=cap)
+    rows = slice(None if len(cu) == 2 else 5)
+    on.assert_close([x[rows] for x in got], [x[rows] for x in expected(want)])
 
 
 def test_a_bias_gradient_costs_nothing_unless_asked_for():
@@ -112,11 +152,13 @@ def kept_bits(backend, lengths, heads, seed=0, **options):
 class TestDropout:
     @each_backend
     def test_both_passes_use_the_bits_that_other_tiles_draw(self, backend, rng):
-        call = (*draw(rng, [12, 7], rows=(21, 21)), [0, 12, 19])
+        on = traits(backend)
+        lengths = on.longer([12, 7])
+        call = (*on.draw(rng, lengths, rows=on.longer((21, 21))), offsets(lengths))
         options = {"dropout_rate": 0.3, "is_causal": True}
-        kept = kept_bits(AttentionTiles(((16, 4),)), [12, 7], 4)
+        kept = kept_bits(AttentionTiles(((16, 4),)), lengths, 4)
         got = run(backend, *call, dropout_key=jax.random.key(0), **options)
-        assert_trees_close(got, expected(oracle.native(*call, kept=kept, **options)))
+        on.assert_close(got, expected(oracle.native(*call, kept=kept, **options)))
 
     def test_bits_do_not_depend_on_where_a_sequence_lies_or_on_sharding(self):
         whole = kept_bits(SMALL_TILES, [12, 7], 4)
