@@ -27,6 +27,11 @@ NAMES = (
 KERNELS_NEED_JAX = (0, 11, 2)
 _INTERPRET = "_interpret"
 
+if jax.__version_info__ >= KERNELS_NEED_JAX:
+    # This import adds an entry to jit's cache key. Left to the first kernel, it would happen in the
+    # middle of a trace, and the caller's second step would compile all over again.
+    importlib.import_module("jax.experimental.pallas.tpu")
+
 
 def _nothing(*_: Any) -> None:
     return None
@@ -36,7 +41,7 @@ def _nothing(*_: Any) -> None:
 class Backend:
     """One way to run an operator. Both functions take the chip, then the described call."""
 
-    module: str  # imported on first use, so that importing the library loads no Pallas
+    module: str  # imported on first use, because Mosaic GPU is slow to load
     tiles: type | None = None  # an instance may stand in for the back end's name
     default_tiles: Callable[..., Any] = _nothing
     refusal: Callable[..., str | None] = _nothing  # why the call is not covered, if it is not

@@ -44,7 +44,7 @@ def test_importing_starts_no_back_end_and_loads_no_extra():
 import sys, jax, jaxaclnn
 jax.config.update("jax_num_cpu_devices", 3)  # raises once a back end has started
 assert not {"jaxaclnn.demo", "optax", "tqdm", "tokenizers"} & set(sys.modules)
-assert not any(name.startswith("jax.experimental.pallas") for name in sys.modules)
+assert "jax.experimental.pallas.mosaic_gpu" not in sys.modules
 """
     subprocess.run([sys.executable, "-W", "error", "-c", program], check=True, cwd=ROOT)
 

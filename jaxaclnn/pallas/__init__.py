@@ -1,1 +1,1 @@
-"""What all Pallas kernels share. Importing this package loads no Pallas; its modules do."""
+"""The launchers that all Pallas kernels share."""

@@ -151,7 +151,8 @@ def _with_headroom(
     d_out = jnp.where(jnp.isinf(terms.lse)[..., None], 0, d_out)
 
     def exponent(x: jax.Array, axis: int | None) -> jax.Array:
-        return jnp.frexp(jnp.abs(finite_or(x, 0)).max(axis).astype(jnp.float32))[1]
+        largest = jnp.abs(finite_or(x, 0)).max(axis).astype(jnp.float32)
+        return (lax.bitcast_convert_type(largest, jnp.int32) >> 23) - 126
 
     spare = 126 - int(value.shape[2] / problem.keep_probability).bit_length()
     excess = jnp.clip(exponent(d_out, 2) + exponent(value, None) - spare, 0, 126)
