@@ -1,12 +1,13 @@
 """MXFP8 in NumPy float64, which holds every scaled value exactly."""
 
+import jax
 import ml_dtypes
 import numpy as np
 import pytest
 
-from jaxaclnn import MXArray, TpuMXTiles
+from jaxaclnn import GpuMXTiles, MXArray, TpuMXTiles
 from tests.backends import is_interpreted, kernel_params
-from tests.support import TRANSFORMATIONS, f64
+from tests.support import TRANSFORMATIONS, assert_transforms, f64
 
 E4M3, E5M2 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
 
@@ -14,6 +15,7 @@ E4M3, E5M2 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
 BACKENDS = [
     *(pytest.param(name, id=name) for name in ("xla", "reference")),
     *kernel_params("tpu", TpuMXTiles(128, 128, 256)),
+    *kernel_params("gpu", GpuMXTiles(256, 128, 3)),
 ]
 each_backend = pytest.mark.parametrize("backend", BACKENDS)
 # An interpreter cannot be exported; tests/compiled exports the kernels for their chips.
@@ -32,7 +34,22 @@ def sizes(backend, k, m, n):
     """For a kernel, k, m and n with a whole tile added to each, so that they span several."""
     if isinstance(backend, str):
         return k, m, n
-    return k + backend.k, m + backend.m, n + backend.n
+    staged = backend.k if isinstance(backend, TpuMXTiles) else 64 * backend.stages
+    return k + staged, m + backend.m, n + backend.n
+
+
+def assert_transforms_on(backend, transformation, function, examples, wanted):
+    gpu_interpreter = isinstance(backend, GpuMXTiles) and backend.interpret
+    if gpu_interpreter and transformation == "shard_map":
+        # On one device: the first of several to finish objects to the others' live barriers.
+        examples, wanted = examples[-1:], wanted[-1:]
+    was_x64 = jax.config.jax_enable_x64
+    if gpu_interpreter and transformation == "x64":
+        jax.config.update("jax_enable_x64", True)  # its threads do not see a context manager
+    try:
+        assert_transforms(transformation, function, examples, wanted)
+    finally:
+        jax.config.update("jax_enable_x64", was_x64)
 
 
 def values(x):

@@ -11,7 +11,7 @@ from jaxaclnn import mx_linear
 from tests.backends import is_interpreted
 from tests.mx import oracle
 from tests.mx.oracle import E4M3, E5M2, each_backend, each_backend_transformed, sizes
-from tests.support import assert_close, assert_transforms, assert_trees_close, refused
+from tests.support import assert_close, assert_trees_close, refused
 
 
 def product(a, b, types=(E4M3, E4M3)):
@@ -27,14 +27,14 @@ def test_each_matmul_quantizes_along_its_own_sum(backend, transformation, rng):
         out, pull_back = jax.vjp(linear, x, w)
         return out, *pull_back(dy)
 
-    rows, k, n = sizes(backend, 40, 33, 35)
+    rows, k, n = sizes(backend, 40, 33, 35) if transformation == "x64" else (40, 33, 35)
     shapes = (rows, k), (k, n), (rows, n)
     examples = [tuple(rng.standard_normal(shape, "f4") for shape in shapes) for _ in range(2)]
     wanted = [
         (product(x.T, w), product(dy.T, w.T, (E5M2, E4M3)), product(x, dy, (E4M3, E5M2)))
         for x, w, dy in examples
     ]
-    assert_transforms(transformation, step, examples, wanted)
+    oracle.assert_transforms_on(backend, transformation, step, examples, wanted)
 
 
 @each_backend

@@ -4,11 +4,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import assume, given
+from hypothesis import assume
 from hypothesis import strategies as st
 
 from jaxaclnn import MXArray, mx_matmul_add, mx_quantize
 from jaxaclnn.mx import xla
+from tests.backends import examples
 from tests.mx import oracle
 from tests.mx.oracle import (
     E4M3,
@@ -18,7 +19,7 @@ from tests.mx.oracle import (
     each_backend_transformed,
     sizes,
 )
-from tests.support import assert_close, assert_same_bits, assert_transforms, refused
+from tests.support import assert_close, assert_same_bits, refused
 
 
 def constant(k, value, codes, dtype=E4M3):
@@ -30,7 +31,7 @@ def constant(k, value, codes, dtype=E4M3):
 @pytest.mark.parametrize(
     ("k", "types"), [(16, (E4M3, E4M3)), (70, (E4M3, E5M2)), (96, (E5M2, E5M2))]
 )
-@given(
+@examples(
     centres=st.lists(st.integers(0, 254), min_size=3, max_size=3),
     size=st.integers(-160, 70),
     seed=st.integers(0, 999),
@@ -74,7 +75,7 @@ def test_known_values(backend, acc, lhs, rhs, want):
 @pytest.mark.sampled
 @each_backend
 def test_zeros_nan_and_an_extreme_block_among_ordinary_ones(backend, rng):
-    k, m, n = sizes(backend, 70, 16, 32)
+    k, m, n = sizes(backend, 70, 128, 64)
     a, b = rng.standard_normal((k, m)), rng.standard_normal((k, n))
     a[:32, 2] = b[64:, 0] = 0
     a[32:64], b[32:64] = a[32:64] * 2.0**-125, b[32:64] * 2.0**125
@@ -120,14 +121,14 @@ def test_transformations(backend, transformation, rng):
     def step(acc, a, b):
         return mx_matmul_add(acc, mx_quantize(a), mx_quantize(b), implementation=backend)
 
-    examples, wanted = [], []
+    calls, wanted = [], []
     k, m, n = sizes(backend, 40, 3, 5)
     for size in (1, 2.0**120):
         acc, a, b = (rng.standard_normal(shape, "f4") for shape in ((m, n), (k, m), (k, n)))
-        examples.append((acc, a * size, b / size))
-        lhs, rhs = (oracle.values(oracle.quantize(x)) for x in examples[-1][1:])
+        calls.append((acc, a * size, b / size))
+        lhs, rhs = (oracle.values(oracle.quantize(x)) for x in calls[-1][1:])
         wanted.append(acc + lhs.T @ rhs)
-    assert_transforms(transformation, step, examples, wanted)
+    oracle.assert_transforms_on(backend, transformation, step, calls, wanted)
 
 
 @each_backend

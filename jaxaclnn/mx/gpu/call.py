@@ -1,10 +1,12 @@
 """Lays the operands out for the Hopper kernel, and launches it."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 
 from jaxaclnn.mx import extremes
 from jaxaclnn.mx.format import BLOCK, MXArray, bits_of, factor_of
@@ -12,6 +14,7 @@ from jaxaclnn.mx.gpu import kernel
 from jaxaclnn.mx.gpu.tiles import ROWS, STEP, STRIP, GpuMXTiles, fitted
 from jaxaclnn.numerics import ceil_div, round_up
 from jaxaclnn.pallas.gpu import launch
+from jaxaclnn.transforms import varying_axes
 
 
 def matmul_add(
@@ -25,7 +28,8 @@ def _dots(tiles: GpuMXTiles, acc: jax.Array | None, lhs: MXArray, rhs: MXArray) 
     m, n = lhs.shape[1], rhs.shape[1]
     rows, columns = round_up(m, ROWS), round_up(n, STRIP)
     operands = _operands(lhs, rhs, rows, columns)
-    in_place = acc is not None and acc.shape == (rows, columns)
+    # Pallas refuses to update an array that varies over the axes of a `shard_map`.
+    in_place = acc is not None and acc.shape == (rows, columns) and not varying_axes(acc)
     run = functools.partial(
         launch,
         functools.partial(kernel.body, tiles, lhs.elements.dtype, in_place),
@@ -37,9 +41,12 @@ def _dots(tiles: GpuMXTiles, acc: jax.Array | None, lhs: MXArray, rhs: MXArray) 
     )
     by_parity = rows // 2, 2, columns
     if acc is not None and in_place:
-        total = jax.new_ref(acc.reshape(by_parity))
-        run([operands, total])
-        return jax.freeze(total).reshape(m, n)
+
+        def add_to(total: Any) -> None:
+            run([operands, total])
+
+        # Not `jax.new_ref`, which JAX cannot discharge from inside a `custom_jvp`.
+        return pl.run_state(add_to)(acc.reshape(by_parity)).reshape(m, n)
     # Padding the accumulator would copy it in and out; XLA's sum is in place.
     product = run([operands], out_shape=jax.ShapeDtypeStruct(by_parity, jnp.float32))
     product = product.reshape(rows, columns)[:m, :n]
@@ -48,9 +55,9 @@ def _dots(tiles: GpuMXTiles, acc: jax.Array | None, lhs: MXArray, rhs: MXArray) 
 
 def _operands(lhs: MXArray, rhs: MXArray, m: int, n: int) -> kernel.Operands:
     """TMA reads zeros past an array's end, so the elements are copied only to align them."""
-    k = max(lhs.shape[0], STEP)
+    k = round_up(max(lhs.shape[0], STEP), 8)  # shared memory is tiled by 8 rows
     blocks = ceil_div(k, BLOCK)
-    pairs = _padded(lhs.elements, round_up(k, 8), m).reshape(-1, m // 2, 2)  # swizzled by 8 rows
+    pairs = _padded(lhs.elements, k, m).reshape(k, m // 2, 2)
     lhs_factors, rhs_factors = (
         factor_of(_padded(x.scales, blocks, columns)).astype(jnp.bfloat16)
         for x, columns in ((lhs, m), (rhs, n))
