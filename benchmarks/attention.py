@@ -1,6 +1,7 @@
 """Causal attention with 8 heads of 128."""
 
 import functools
+import importlib
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 import jaxaclnn
 from benchmarks import timing
 from benchmarks.peers import Ask
+from jaxaclnn import chips
 
 HEADS, SIZE = 8, 128
 MIXES = {
@@ -110,6 +112,10 @@ def size() -> None:
 
 
 def main(ask: Ask | None) -> None:
+    chip = chips.traced_for()
+    if chip.tpu or chip.is_hopper:  # the kernels have peers and targets of their own
+        importlib.import_module(f"benchmarks.attention_{'tpu' if chip.tpu else 'gpu'}").main()
+        return
     against_peers(ask)
     scaling()
     size()
