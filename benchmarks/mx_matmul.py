@@ -1,5 +1,6 @@
 """The MXFP8 matmul at k 4096 and m = n = 2048."""
 
+import importlib
 from typing import Any
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import jaxaclnn
 from benchmarks import timing
 from benchmarks.peers import Ask
+from jaxaclnn import chips
 
 K, M = 4096, 2048
 
@@ -39,6 +41,11 @@ def scaled_dot(acc: Any, a: Any, b: Any, a_scales: Any, b_scales: Any) -> jax.Ar
 
 
 def main(ask: Ask | None) -> None:
+    chip = chips.traced_for()
+    if chip.tpu or chip.is_hopper:  # the kernels have peers and targets of their own
+        kernels = importlib.import_module("benchmarks.mx_matmul_kernels")
+        kernels.main(kernels.TPU if chip.tpu else kernels.GPU)
+        return
     timing.heading("MXFP8 matmul plus add, k 4096, m = n = 2048")
     a, b = jax.random.normal(jax.random.key(0), (2, K, M), jnp.bfloat16)
     acc, lhs, rhs = jnp.zeros((M, M)), jaxaclnn.mx_quantize(a), jaxaclnn.mx_quantize(b)

@@ -1,15 +1,16 @@
 """The share of matrix-unit slots that the MX matmul's TPU kernel fills, at k 4096, m = n = 2048."""
 
 import functools
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.pallas.ops.tpu import matmul as peer
 
 import jaxaclnn
 from benchmarks import compilers, timing
 from benchmarks.mx_matmul import K, M, shapes
+from benchmarks.mx_matmul_kernels import TPU
 from benchmarks.static import schedule
 from jaxaclnn.chips import Chip
 from jaxaclnn.mx.tpu.tiles import default_tiles
@@ -26,11 +27,11 @@ def main() -> None:
         for dtype in (jnp.float8_e4m3fn, jnp.float8_e5m2):
             (blocks,) = schedule.kernels(chip, jaxaclnn.mx_matmul_add, *shapes(dtype)).values()
             report(f"ours, {jnp.dtype(dtype)}", blocks, tiles.m * tiles.n * tiles.k, TARGET)
-        # Larger tiles overflow the VMEM that JAX's kernel asks for.
-        bare = functools.partial(peer.matmul, block_shape=(1024, 1024), block_k=512)
+        acc, setting = shapes()[0], TPU.peer_settings[0]
         operands = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in ((M, K), (K, M)))
-        (blocks,) = schedule.kernels(chip, bare, *operands).values()
-        report("JAX's Pallas matmul, bfloat16", blocks, 1024 * 1024 * 512, None)
+        peer = functools.partial(TPU.peer, setting)
+        (blocks,) = schedule.kernels(chip, peer, acc, *operands).values()
+        report("JAX's Pallas matmul, bfloat16", blocks, math.prod(setting), None)
 
 
 def report(label: str, blocks: list[Any], multiply_adds: int, least: float | None) -> None:

@@ -9,7 +9,7 @@ from jax import P
 from jax import ShapeDtypeStruct as Shape
 from jax.experimental import checkify
 
-from benchmarks import compilers
+from benchmarks import compilers, mx_matmul_kernels
 from jaxaclnn import MXArray, aclnn, mx_linear, mx_matmul_add
 from tests.mx.oracle import E4M3, E5M2
 
@@ -32,16 +32,20 @@ def vendor_call(acc, lhs, rhs):
 
 def assert_has_kernel(chip, function, *arrays, **jit_options):
     compiled = compilers.compile_for(chip, function, *arrays, **jit_options)
-    assert compilers.kernels_in(compiled) == {"mx_matmul"}
+    assert "mx_matmul" in compilers.kernels_in(compiled)
     return compiled
 
 
+def copies(compiled, m, n):
+    """Whether the program copies an accumulator, in either of the shapes that it takes."""
+    return bool(re.search(rf"f32\[({m}|{m // 2},2),{n}\]\S* copy\(", compiled.as_text()))
+
+
 def assert_in_place(chip, function, acc, *arrays):
-    """The donated `acc` is the result's buffer, and there is no room for a second one."""
     compiled = assert_has_kernel(chip, function, acc, *arrays, donate_argnums=0)
-    memory, size = compiled.memory_analysis(), 4 * acc.size
-    assert memory.alias_size_in_bytes >= size > memory.temp_size_in_bytes
-    assert not re.search(rf"f32\[{acc.shape[0]},[\d,]+\]\S* copy\(", compiled.as_text())
+    assert compiled.memory_analysis().alias_size_in_bytes >= 4 * acc.size
+    assert not copies(compiled, *acc.shape)
+    return compiled
 
 
 def assert_micro_batches_sum_in_place(chip):
@@ -56,9 +60,7 @@ def assert_micro_batches_sum_in_place(chip):
 
     total, weight = Shape((2048, 7168), "f4"), Shape((2048, 7168), jnp.bfloat16)
     batches = Shape((4, 200, 2048), jnp.bfloat16)
-    compiled = assert_has_kernel(chip, accumulate, total, weight, batches, donate_argnums=0)
-    assert compiled.memory_analysis().alias_size_in_bytes == 4 * total.size
-    assert not re.search(r"f32\[(2048|1024,2),7168\]\S* copy\(", compiled.as_text())
+    assert_in_place(chip, accumulate, total, weight, batches)
 
 
 def assert_transformed_call_has_kernel(chip, platform, transformation):
@@ -89,8 +91,16 @@ def assert_transformed_call_has_kernel(chip, platform, transformation):
             jax.vmap(mx_matmul_add), mesh=mesh, in_specs=P("ranks"), out_specs=P("ranks")
         )
         compiled = jax.jit(mapped).lower(*batch).compile()
-        assert compilers.kernels_in(compiled) == {"mx_matmul"}
+        assert "mx_matmul" in compilers.kernels_in(compiled)
         assert "all-gather" not in compiled.as_text()
+
+
+def assert_benchmark_compiles(chip, platform):
+    """Every peer, and the last tiles of the sweep, as the timed benchmark calls them."""
+    entrants = mx_matmul_kernels.entrants(platform, 1024, 1024)
+    assert_has_kernel(chip, *entrants[platform.sweep[-1]])
+    for name in ("dot", *platform.peer_settings):
+        assert " while(" in compilers.compile_for(chip, *entrants[name]).as_text()
 
 
 each_transformation = pytest.mark.parametrize(

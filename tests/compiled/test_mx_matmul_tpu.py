@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from benchmarks import compilers
+from benchmarks import compilers, mx_matmul_kernels
 from jaxaclnn import TpuMXTiles, mx_matmul_add
 from jaxaclnn.mx import xla
 from tests.compiled import mx_matmul_calls as calls
@@ -22,7 +22,15 @@ def with_tiles(*sizes):
     [*(pytest.param(c, marks=pytest.mark.sampled) for c in ("v5e", "v6e")), "v5p", "7x"],
 )
 def test_a_donated_accumulator_is_updated_in_place(chip):
-    calls.assert_in_place(chip, mx_matmul_add, *calls.shapes(*calls.PRODUCTION))
+    acc, *operands = calls.shapes(*calls.PRODUCTION)
+    compiled = calls.assert_in_place(chip, mx_matmul_add, acc, *operands)
+    assert compiled.memory_analysis().temp_size_in_bytes < 4 * acc.size
+
+
+def test_one_that_is_not_donated_is_copied():
+    assert calls.copies(
+        calls.assert_has_kernel("v6e", mx_matmul_add, *calls.shapes(64, 256, 128)), 256, 128
+    )
 
 
 def test_the_vendors_call():
@@ -58,3 +66,7 @@ def test_xla_takes_bfloat16_dots_on_a_tpu_whatever_the_host(monkeypatch):
     function = functools.partial(mx_matmul_add, implementation="xla")
     text = compilers.lower_for("v5e", function, *calls.shapes(2048, 8, 8)).as_text()
     assert re.search(r"dot_general.*2048x8xbf16", text)
+
+
+def test_the_timed_benchmark_compiles():
+    calls.assert_benchmark_compiles("v6e", mx_matmul_kernels.TPU)

@@ -6,6 +6,7 @@ way, which the hardware does for 16-bit values only, so it travels as pairs of n
 a computing warpgroup splits them, and sums the even and the odd rows of the result apart.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from jaxaclnn.mx.format import BLOCK
+from jaxaclnn.mx.gpu.pairs import byte_of
 from jaxaclnn.mx.gpu.tiles import ROWS, STEP, STRIP, GpuMXTiles
 from jaxaclnn.numerics import ceil_div
 from jaxaclnn.pallas.gpu import swizzled, warpgroup
@@ -52,14 +54,14 @@ class Stages(NamedTuple):
 
 
 def stages(tiles: GpuMXTiles, rhs_type: DTypeLike) -> Stages:
-    count, strips = tiles.stages, tiles.n // STRIP
+    count = tiles.stages
     raw = Operands(
         swizzled((count, STEP, tiles.m // 2), jnp.uint16),
         plgpu.SMEM((count, _BLOCKS, 2, tiles.m // 2), jnp.bfloat16),
-        plgpu.SMEM((count, strips, STEP, STRIP), rhs_type),  # so that a warp reads one run
+        swizzled((count, STEP, tiles.n), rhs_type, widest=STRIP),  # so that a warp reads one run
         plgpu.SMEM((count, _BLOCKS, tiles.n), jnp.bfloat16),
     )
-    arrivals = 3 + strips, 1, tiles.m // ROWS
+    arrivals = len(raw), 1, tiles.m // ROWS
     barriers = (plgpu.Barrier(num_arrivals=each, num_barriers=count) for each in arrivals)
     return Stages(raw, swizzled((count, STEP, tiles.n), jnp.bfloat16), *barriers)
 
@@ -87,46 +89,37 @@ def body(
 
 
 def _load(tiles: GpuMXTiles, steps: int, operands: Operands, corner: Any, ring: Stages) -> None:
-    def fetch(step: jax.Array) -> None:
-        slot = _slot(step, tiles)
+    def fetch(step: jax.Array, slot: jax.Array) -> None:
         rows, blocks = pl.ds(step * STEP, STEP), pl.ds(step * _BLOCKS, _BLOCKS)
         pairs, columns = pl.ds(corner[0], tiles.m // 2), pl.ds(corner[1], tiles.n)
-        copies = [
-            (operands.pairs.at[rows, pairs], ring.raw.pairs.at[slot]),
-            (operands.lhs_factors.at[blocks, :, pairs], ring.raw.lhs_factors.at[slot]),
-            (operands.rhs_factors.at[blocks, columns], ring.raw.rhs_factors.at[slot]),
-        ]
-        for strip in range(tiles.n // STRIP):
-            source = operands.rhs.at[rows, pl.ds(corner[1] + strip * STRIP, STRIP)]
-            copies.append((source, ring.raw.rhs.at[slot, strip]))
-        for source, target in copies:
-            plgpu.copy_gmem_to_smem(source, target, ring.loaded.at[slot])
+        windows = (rows, pairs), (blocks, slice(None), pairs), (rows, columns), (blocks, columns)
+        for source, window, target in zip(operands, windows, ring.raw, strict=True):
+            plgpu.copy_gmem_to_smem(source.at[window], target.at[slot], ring.loaded.at[slot])
 
-    pl.loop(0, min(tiles.stages, steps))(fetch)
-
-    @pl.loop(0, steps)
-    def decode(step: jax.Array) -> None:
-        slot = _slot(step, tiles)
+    def decode(step: jax.Array, slot: jax.Array) -> None:
         plgpu.barrier_wait(ring.loaded.at[slot])
-        _decode_rhs(tiles, ring, slot)
+        _decode_rhs(ring, slot)
         plgpu.commit_smem()
         plgpu.barrier_arrive(ring.ready.at[slot])
         later = step - _LAG + tiles.stages
 
         @pl.when((step >= _LAG) & (later < steps))
         def refill() -> None:
-            plgpu.barrier_wait(ring.consumed.at[_slot(later, tiles)])
-            fetch(later)
+            earlier = jnp.where(slot < _LAG, slot + tiles.stages, slot) - _LAG
+            plgpu.barrier_wait(ring.consumed.at[earlier])
+            fetch(later, earlier)
+
+    _go_round(min(tiles.stages, steps), tiles.stages, fetch)
+    _go_round(steps, tiles.stages, decode)
 
 
-def _decode_rhs(tiles: GpuMXTiles, ring: Stages, slot: jax.Array) -> None:
-    for strip in range(tiles.n // STRIP):
-        for block in range(_BLOCKS):
-            rows, columns = pl.ds(block * BLOCK, BLOCK), pl.ds(strip * STRIP, STRIP)
-            elements = _read(ring.raw.rhs.at[slot, strip, rows], _WIDE)
-            factors = _read(ring.raw.rhs_factors.at[slot, block, columns], _WIDE.reduce(0))
-            factors = lax.broadcast_in_dim(factors, elements.shape, (1,))
-            ring.decoded[slot, rows, columns] = _scaled(elements, factors)
+def _decode_rhs(ring: Stages, slot: jax.Array) -> None:
+    for block in range(_BLOCKS):
+        rows = pl.ds(block * BLOCK, BLOCK)
+        elements = _read(ring.raw.rhs.at[slot, rows], _WIDE)
+        factors = _read(ring.raw.rhs_factors.at[slot, block], _WIDE.reduce(0))
+        factors = lax.broadcast_in_dim(factors, elements.shape, (1,))
+        ring.decoded[slot, rows] = _scaled(elements, factors)
 
 
 def _multiply(tiles: GpuMXTiles, lhs_type: DTypeLike, steps: int, ring: Stages) -> Any:
@@ -134,13 +127,11 @@ def _multiply(tiles: GpuMXTiles, lhs_type: DTypeLike, steps: int, ring: Stages) 
     own = pl.ds(warpgroup() * _PAIRS, _PAIRS)
 
     def accumulate(*halves: Any) -> list[jax.Array]:
-        @pl.loop(0, steps)
-        def multiply(step: jax.Array) -> None:
-            slot = _slot(step, tiles)
+        def multiply(step: jax.Array, slot: jax.Array) -> None:
             plgpu.barrier_wait(ring.loaded.at[slot])
             pairs = plgpu.load(ring.raw.pairs.at[slot, :, own].T, layout=plgpu.Layout.WGMMA)
             for parity, half in enumerate(halves):
-                bits = (pairs >> 8 if parity else pairs).astype(jnp.uint8)
+                bits = byte_of(pairs, parity, interpret=tiles.interpret)
                 factors = _lhs_factors(ring.raw.lhs_factors.at[slot, :, parity, own])
                 lhs = _scaled(lax.bitcast_convert_type(bits, lhs_type), factors)
                 if parity == 0:
@@ -152,6 +143,7 @@ def _multiply(tiles: GpuMXTiles, lhs_type: DTypeLike, steps: int, ring: Stages) 
             refilled = step + tiles.stages < steps
             pl.when(refilled)(lambda: plgpu.barrier_arrive(ring.consumed.at[slot]))
 
+        _go_round(steps, tiles.stages, multiply)
         return [half[...] for half in halves]
 
     return pl.run_scoped(accumulate, *[plgpu.ACC((_PAIRS, tiles.n), jnp.float32)] * 2)
@@ -168,7 +160,9 @@ def _lhs_factors(by_block: Any) -> jax.Array:
     return jnp.where(row < BLOCK, first, second)
 
 
-def _store(out: Any, first_pair: jax.Array, first_column: jax.Array, halves: Any, adds: bool) -> None:
+def _store(
+    out: Any, first_pair: jax.Array, first_column: jax.Array, halves: Any, adds: bool
+) -> None:
     """Straight from registers: four threads fill a sector, and the stages keep shared memory."""
     width = halves[0].shape[1]
 
@@ -193,5 +187,11 @@ def _read(ref: Any, layout: Any) -> jax.Array:
     return plgpu.load(ref, layout=layout, optimized=False)
 
 
-def _slot(step: jax.Array, tiles: GpuMXTiles) -> jax.Array:
-    return lax.rem(step, jnp.int32(tiles.stages))
+def _go_round(steps: int, stages: int, body: Callable[[jax.Array, jax.Array], None]) -> None:
+    """Calls `body(step, slot)`. Carrying the slot along saves a 64-bit division in every step."""
+
+    def advance(step: jax.Array, slot: jax.Array) -> jax.Array:
+        body(step, slot)
+        return jnp.where(slot == stages - 1, 0, slot + 1)
+
+    lax.fori_loop(0, steps, advance, jnp.int32(0))

@@ -1,0 +1,83 @@
+"""The MX matmul through the GPU's compiler, with no implementation named unless for its tiles."""
+
+import functools
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks import mx_matmul_kernels
+from benchmarks.static import ptx
+from jaxaclnn import GpuMXTiles, mx_matmul_add
+from tests.compiled import mx_matmul_calls as calls
+from tests.mx.oracle import E4M3, E5M2
+
+
+def assert_clean(function, *arrays):
+    (kernel,) = ptx.kernels(function, *arrays)
+    assert (kernel.name, kernel.spill_bytes, kernel.warnings) == ("jaxaclnn_mx_matmul", 0, ())
+
+
+@pytest.mark.parametrize(
+    ("sizes", "types"),
+    [
+        pytest.param(calls.PRODUCTION, (E4M3, E5M2), marks=pytest.mark.sampled),
+        ((4096, 2944, 2880), (E5M2, E4M3)),  # in place, with half a tile left over each way
+        *((sizes, (E4M3, E4M3)) for sizes in [(4000, 3000, 7001), *calls.ODD_SIZES]),
+    ],
+    ids=str,
+)
+def test_no_spills_and_no_serialised_wgmma(sizes, types):
+    assert_clean(mx_matmul_add, *calls.shapes(*sizes, types))
+
+
+@pytest.mark.parametrize("tiles", [(256, 128, 3), (256, 64, 6), (128, 128, 6), (128, 64, 10)])
+def test_other_tiles_up_to_the_size_of_shared_memory(tiles):
+    function = functools.partial(mx_matmul_add, implementation=GpuMXTiles(*tiles))
+    assert_clean(function, *calls.shapes(4096, 2048, 2048))
+
+
+@pytest.mark.parametrize(
+    ("function", "sizes"),
+    [
+        pytest.param(mx_matmul_add, calls.PRODUCTION, marks=pytest.mark.sampled),
+        (calls.vendor_call, calls.PRODUCTION),
+        (mx_matmul_add, (1000, 3000, 7001)),
+    ],
+)
+def test_a_donated_accumulator_is_updated_in_place(function, sizes):
+    calls.assert_in_place("h100", function, *calls.shapes(*sizes))
+
+
+def test_one_that_is_not_donated_is_copied():
+    assert calls.copies(
+        calls.assert_has_kernel("h100", mx_matmul_add, *calls.shapes(64, 256, 128)), 256, 128
+    )
+
+
+def test_micro_batches_of_a_linear_layer():
+    calls.assert_micro_batches_sum_in_place("h100")
+
+
+@calls.each_transformation
+def test_transformations(transformation):
+    calls.assert_transformed_call_has_kernel("h100", "cuda", transformation)
+
+
+@pytest.mark.parametrize("chip", [pytest.param("a100", marks=pytest.mark.sampled), "b200"])
+def test_other_gpus_get_no_kernel_of_ours(chip):
+    """In a process of its own, since a process keeps its first GPU architecture."""
+    script = (
+        "from tests.compiled.mx_matmul_calls import *\n"
+        f"program = compilers.compile_for({chip!r}, mx_matmul_add, *shapes(*PRODUCTION))\n"
+        "assert 'mosaic_gpu' not in program.as_text()"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[2])
+
+
+def test_the_timed_benchmark_compiles(monkeypatch):
+    monkeypatch.setattr(
+        "jax.experimental.pallas.ops.gpu.hopper_matmul_mgpu.get_num_sms", lambda: 132
+    )
+    calls.assert_benchmark_compiles("h100", mx_matmul_kernels.GPU)
