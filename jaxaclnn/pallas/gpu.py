@@ -1,5 +1,7 @@
 """Launches a Mosaic GPU kernel, on a Hopper GPU or in the interpreter."""
 
+import os
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -7,11 +9,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.ref import AbstractRef
 from jax.typing import DTypeLike
 
 from jaxaclnn.transforms import vary, varying_axes
 
 _WARPGROUP_AXIS = "warpgroup"
+_INTERPRETER = threading.Lock()
 # CUDA's limits on a grid's three axes, from the slowest to the fastest.
 _GRID_LIMITS = (2**16 - 1, 2**16 - 1, 2**31 - 1)
 
@@ -37,9 +41,11 @@ def launch(
     sizes = list(grid.values())
     if any(size > most for size, most in zip(sizes, _GRID_LIMITS[3 - len(sizes) :], strict=True)):
         raise NotImplementedError(f"a grid of {dict(grid)} is too large for a GPU")
+
     # The GPU has 64-bit numbers, but barriers and copies take 32-bit indices only.
-    with jax.enable_x64(False):
-        outputs = plgpu.kernel(
+    @jax.enable_x64(False)
+    def call(*operands: Any) -> Any:
+        return plgpu.kernel(
             kernel,
             kernel_name=f"jaxaclnn_{name}",
             out_type=out_shape,
@@ -51,6 +57,11 @@ def launch(
             compiler_params=plgpu.CompilerParams(**compiler_params),
             interpret=_checking_interpreter() if interpret else None,
         )(*operands)
+
+    if interpret and jax.sharding.get_abstract_mesh().manual_axes:
+        outputs = _one_device_at_a_time(call, operands, out_shape)
+    else:
+        outputs = call(*operands)
     # Mosaic GPU types its results as equal on all devices, whatever went in.
     return vary(outputs, varying_axes(operands))
 
@@ -70,6 +81,50 @@ def swizzled(shape: Sequence[int], dtype: DTypeLike, *, widest: int = 128) -> An
     swizzle = next(size for size in (128, 64, 32) if size <= widest and row_bytes % size == 0)
     transforms = plgpu.TilingTransform((8, 8 * swizzle // bits)), plgpu.SwizzleTransform(swizzle)
     return plgpu.SMEM(tuple(shape), dtype, transforms=transforms)
+
+
+def require_interpreter(warpgroups: int) -> None:
+    """Raises if the interpreter would fail or hang on a large kernel with so many warpgroups.
+
+    A warpgroup that waits at a barrier can hold one of the threads that XLA computes on.
+    """
+    if jax.__version_info__ < (0, 12):
+        raise NotImplementedError(f"interpreting this kernel needs jax 0.12, not {jax.__version__}")
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    asked = os.environ.get("PJRT_NPROC") or os.environ.get("NPROC") or ""
+    threads = max(int(asked) if asked.isdigit() else cores or 1, len(jax.devices("cpu")))
+    if threads <= warpgroups:
+        raise NotImplementedError(
+            f"interpreting this kernel needs {warpgroups + 1} of XLA's CPU threads, "
+            f"and there are {threads}: set PJRT_NPROC=16 before JAX starts"
+        )
+
+
+def _one_device_at_a_time(call: Callable[..., Any], operands: Sequence[Any], out_shape: Any) -> Any:
+    """Under `shard_map` the interpreter's devices share its state, and upset each other's."""
+    leaves, tree = jax.tree.flatten(list(operands))
+    refs = [place for place, x in enumerate(leaves) if isinstance(jax.typeof(x), AbstractRef)]
+
+    @jax.jit
+    def alone(*values: Any) -> Any:
+        own = [jax.new_ref(x) if place in refs else x for place, x in enumerate(values)]
+        return jax.tree.leaves(call(*tree.unflatten(own))), [jax.freeze(own[n]) for n in refs]
+
+    def in_turn(*values: Any) -> Any:
+        with _INTERPRETER:
+            results = jax.device_get(alone(*jax.device_get(values)))
+            jax.effects_barrier()
+        return results
+
+    values = [x[...] if place in refs else x for place, x in enumerate(leaves)]
+    shapes, out_tree = jax.tree.flatten(out_shape)
+    updated = [jax.ShapeDtypeStruct(values[n].shape, values[n].dtype) for n in refs]
+    outputs, updated = jax.pure_callback(
+        in_turn, (shapes, updated), *values, vmap_method="sequential"
+    )
+    for place, value in zip(refs, updated, strict=True):
+        leaves[place][...] = vary(value, varying_axes(values[place]))
+    return out_tree.unflatten(outputs)
 
 
 def _checking_interpreter() -> Any:

@@ -14,6 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxaclnn.pallas import gpu
+from tests.support import on_ranks
 
 X = np.arange(2 * 64 * 64, dtype=np.float32).reshape(128, 64)
 
@@ -92,6 +93,25 @@ def test_results_vary_as_the_operands_do():
     np.testing.assert_array_equal(jax.jit(mapped)(X), 2 * X)
 
 
+def test_each_device_updates_its_own_ref():
+    def increment(ref):
+        ref[...] += 1
+
+    def on_each_device(x):
+        ref = jax.new_ref(x)
+        gpu.launch(increment, [ref], name="increment", grid={"block": 1}, interpret=True)
+        return jax.freeze(ref)
+
+    np.testing.assert_array_equal(on_ranks(on_each_device, 8)(X.reshape(8, -1)).ravel(), X.ravel() + 1)
+
+
 def test_a_grid_that_cuda_cannot_launch_is_refused():
     with pytest.raises(NotImplementedError, match="too large"):
         gpu.launch(print, [], name="wide", grid={"slow": 2**16, "fast": 1}, interpret=True)
+
+
+def test_too_few_threads_for_the_interpreter_are_refused(monkeypatch):
+    monkeypatch.setenv("PJRT_NPROC", "12")
+    gpu.require_interpreter(11)
+    with pytest.raises(NotImplementedError, match="there are 12: set PJRT_NPROC"):
+        gpu.require_interpreter(12)
