@@ -2,6 +2,7 @@
 
 from jaxaclnn import aclnn
 from jaxaclnn.attention.api import varlen_attention
+from jaxaclnn.attention.gpu.tiles import GpuAttentionTiles
 from jaxaclnn.attention.merge import merge_attention
 from jaxaclnn.attention.packing import (
     lengths_to_offsets,
@@ -13,6 +14,7 @@ from jaxaclnn.attention.packing import (
     segment_ids_to_offsets,
     unpack,
 )
+from jaxaclnn.attention.ring_api import ring_attention
 from jaxaclnn.attention.tiles import AttentionTiles
 from jaxaclnn.attention.tpu.tiles import TpuAttentionTiles
 from jaxaclnn.attention.vjp import ATTENTION_RESIDUALS
@@ -24,6 +26,7 @@ from jaxaclnn.layers.adapters import dot_product_attention, flax_attention
 from jaxaclnn.layers.experts import disaggregated_expert_layer, expert_layer, swiglu
 from jaxaclnn.moe.api import grouped_matmul, grouped_matmul_finalize_routing
 from jaxaclnn.moe.checkpoints import from_awq, from_compressed_tensors, from_gptq, from_vllm_ascend
+from jaxaclnn.moe.gpu.tiles import GpuGroupedMatmulTiles
 from jaxaclnn.moe.routing import Routing, gather_rows, route
 from jaxaclnn.moe.tiles import GroupedMatmulTiles
 from jaxaclnn.moe.tpu.tiles import TpuGroupedMatmulTiles
@@ -40,6 +43,8 @@ __all__ = [
     "AttentionTiles",
     "Choice",
     "ExpertBatch",
+    "GpuAttentionTiles",
+    "GpuGroupedMatmulTiles",
     "GpuMXTiles",
     "GroupedMatmulTiles",
     "Int4Weights",
@@ -79,6 +84,7 @@ __all__ = [
     "positions_to_offsets",
     "quantize_int4",
     "quantize_int8",
+    "ring_attention",
     "route",
     "segment_ids_to_offsets",
     "swiglu",

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from jax import lax
 
-from jaxaclnn import chips
+from jaxaclnn import chips, partitioning
 from jaxaclnn.chips import Chip
 from jaxaclnn.errors import require
 from jaxaclnn.explanation import Choice, record
@@ -129,8 +129,10 @@ def run(plan: Plan, function: str, *arrays: Any, **options: Any) -> Any:
 
     if plan.elsewhere is None:
         return bound(plan)(*arrays)
-    own = dict.fromkeys(_HARDWARE[plan.name].platforms, bound(plan))
-    return lax.platform_dependent(*arrays, **own, default=bound(plan.elsewhere))
+    portable = jax.jit(bound(plan.elsewhere))  # so that it is traced once
+    kernel = functools.partial(partitioning.unless_partitioned, bound(plan), portable)
+    own = dict.fromkeys(_HARDWARE[plan.name].platforms, kernel)
+    return lax.platform_dependent(*arrays, **own, default=portable)
 
 
 def _fastest(backends: Backends, chip: Chip, call: tuple[Any, ...]) -> tuple[Plan, str]:
@@ -141,7 +143,7 @@ def _fastest(backends: Backends, chip: Chip, call: tuple[Any, ...]) -> tuple[Pla
     portable = plan("xla")
     for name, hardware in _HARDWARE.items():
         if name in backends and hardware.serves(chip):
-            if why_not := _obstacle(name, backends[name], chip, call):
+            if why_not := _obstacle(name, backends[name], chip, call) or partitioning.refusal(call):
                 return portable, f"not {name}: {why_not}"
             return plan(name, portable), f"the kernel for {chip.kind}"
     return portable, f"there is no kernel for {chip.kind}"

@@ -12,7 +12,6 @@ from jaxaclnn.aclnn.sparse_modes import Mode, visibility
 from jaxaclnn.arguments import INT32_MAX, ArrayInput
 from jaxaclnn.attention import checks, vjp
 from jaxaclnn.attention.problem import Operands, Problem, Result
-from jaxaclnn.attention.tiles import AttentionTiles
 from jaxaclnn.errors import missing, require
 from jaxaclnn.numerics import ceil_div, segment_of_rows
 from jaxaclnn.vendor import limits, statistics
@@ -64,7 +63,7 @@ def flash_attention_varlen_score_v2(
     pse_type: int = 1,
     softmax_layout: str = "",
     strict: bool = False,
-    implementation: str | AttentionTiles | None = None,
+    implementation: vjp.Implementation = None,
 ) -> AttentionScore:
     """Packed attention with CANN's arguments and conventions, on `varlen_attention`'s back ends.
 
@@ -150,7 +149,7 @@ def flash_attention_unpadding_score_grad_v2(
     pse_type: int = 1,
     softmax_layout: str = "",
     strict: bool = False,
-    implementation: str | AttentionTiles | None = None,
+    implementation: vjp.Implementation = None,
 ) -> AttentionGradients:
     """The explicit backward pass of `flash_attention_varlen_score_v2`, whose arguments it repeats.
 

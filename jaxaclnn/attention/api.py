@@ -9,7 +9,6 @@ from jaxaclnn import arguments
 from jaxaclnn.arguments import ArrayInput, Indices
 from jaxaclnn.attention import checks, vjp
 from jaxaclnn.attention.problem import Band, Operands, Problem
-from jaxaclnn.attention.tiles import AttentionTiles
 from jaxaclnn.errors import invalid, missing, require
 
 
@@ -34,7 +33,7 @@ def varlen_attention(
     dropout_key: jax.Array | None = None,
     head_offset: ArrayInput = 0,
     return_lse: bool = False,
-    implementation: str | AttentionTiles | None = None,
+    implementation: vjp.Implementation = None,
 ) -> Any:
     """Attention over sequences packed end to end, in memory linear in the number of tokens.
 
@@ -71,7 +70,8 @@ def varlen_attention(
         dropout_key: a JAX random key; required if the rate is not 0.
         head_offset: this shard's first head, so that dropout equals that of one device.
         return_lse: also return each row's log-sum-exp.
-        implementation: None for the fastest back end, a back end's name, or `AttentionTiles`.
+        implementation: None for the fastest back end, a back end's name, or tile sizes for one:
+            `AttentionTiles`, `TpuAttentionTiles` or `GpuAttentionTiles`.
 
     Returns:
         out [Tq, N, Dv] in query's type. With `return_lse`, (out, lse), where lse is float32
@@ -132,18 +132,21 @@ def describe(
     dropout_rate: Any = 0.0,
     dropout_key: Any = None,
     head_offset: Any = 0,
+    shares: int = 1,
 ) -> tuple[Problem, Operands]:
-    """Checks `varlen_attention`'s arguments, for it and for the adapters."""
-    query, key, value = checks.query_key_value(query, key, value)
+    """Checks `varlen_attention`'s arguments. The offsets count the tokens of all `shares`."""
+    query, key, value = checks.query_key_value(query, key, value, shares)
     _, heads, depth = query.shape
-    query_offsets = checks.offsets("cu_seqlens_q", cu_seqlens_q, len(query))
+    query_offsets = checks.offsets("cu_seqlens_q", cu_seqlens_q, shares * len(query))
     sequences = query_offsets.size - 1
     if cu_seqlens_kv is None:
         same = f"query's {len(query)}, or cu_seqlens_kv to say where its sequences lie"
         require(len(key) == len(query), "key", f"{len(key)} tokens", same)
         key_offsets = query_offsets
     else:
-        key_offsets = checks.offsets("cu_seqlens_kv", cu_seqlens_kv, len(key), sequences + 1)
+        key_offsets = checks.offsets(
+            "cu_seqlens_kv", cu_seqlens_kv, shares * len(key), sequences + 1
+        )
     band = _band(is_causal, local_window_size, align, cu_seqlens_kv is not None)
 
     if prefix_lengths is not None:

@@ -12,7 +12,9 @@ from jaxaclnn.errors import require
 from jaxaclnn.reporting import report
 
 
-def query_key_value(query: Any, key: Any, value: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+def query_key_value(
+    query: Any, key: Any, value: Any, shares: int = 1
+) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Packed [tokens, heads, head size] arrays of one type, with heads that divide evenly."""
     query = arguments.array("query", query)
     key = arguments.array("key", key, (query.dtype,))
@@ -27,7 +29,9 @@ def query_key_value(query: Any, key: Any, value: Any) -> tuple[jax.Array, jax.Ar
     arguments.shape("value", value, tokens=keys, heads=key_heads, head_size=None)
     require(value.shape[2], "value", f"shape {value.shape}", "at least one feature")
     for name, x in (("query", query), ("key", key)):
-        require(len(x) <= MAX_ROWS, name, f"{len(x)} tokens", f"at most {MAX_ROWS}")
+        require(
+            shares * len(x) <= MAX_ROWS, name, f"{shares * len(x)} tokens", f"at most {MAX_ROWS}"
+        )
     return query, key, value
 
 

@@ -22,7 +22,7 @@ def kept(problem: Problem, pairs: Pairs) -> jax.Array | None:
     if problem.dropout_seed is None:
         return None
     row = row_words(problem, pairs.sequence, pairs.head, pairs.i)
-    return survives(problem.keep_probability, *row, key_word(problem, pairs.j))
+    return survives(problem.keep_probability, *row, key_word(problem, pairs.sequence, pairs.j))
 
 
 def row_words(
@@ -30,12 +30,14 @@ def row_words(
 ) -> tuple[jax.Array, jax.Array]:
     """A row has two, because among millions some would share one and so drop the same keys."""
     assert problem.dropout_seed is not None and problem.head_offset is not None
+    i = i if problem.origins is None else i + problem.origins.row[sequence]
     owner = () if problem.shared_dropout else (sequence, head + problem.head_offset)
     return _hash(problem.dropout_seed[0], *owner, i), _hash(problem.dropout_seed[1], *owner, i)
 
 
-def key_word(problem: Problem, j: jax.Array) -> jax.Array:
+def key_word(problem: Problem, sequence: jax.Array, j: jax.Array) -> jax.Array:
     assert problem.dropout_seed is not None
+    j = j if problem.origins is None else j + problem.origins.key[sequence]
     return _hash(~problem.dropout_seed[1], j)
 
 

@@ -23,6 +23,14 @@ class Band:
     bottom_right: bool = False
 
 
+class Origins(NamedTuple):
+    """Where a stretch of each sequence's rows and keys lies in the whole sequence. All [B]."""
+
+    row: jax.Array
+    key: jax.Array
+    surplus: jax.Array  # the whole sequence's key count less its query count
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Problem:
@@ -52,6 +60,8 @@ class Problem:
     shared_dropout: bool = field(default=False, metadata=STATIC)  # by all sequences and heads
     head_offset: jax.Array | None = None
     keep_bits: jax.Array | None = None  # uint8: one bit a pair, in the "ragged" layout
+    # Bands and dropout count positions from the whole sequence's start; the other fields do not.
+    origins: Origins | None = None
 
 
 class Operands(NamedTuple):

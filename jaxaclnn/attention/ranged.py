@@ -117,7 +117,7 @@ def key_words(problem: Problem, total: int) -> jax.Array | None:
     """Dropout's uint32 for each of `total` keys."""
     if problem.dropout_seed is None:
         return None
-    return dropout.key_word(problem, positions(problem.key_offsets, total)[1])
+    return dropout.key_word(problem, *positions(problem.key_offsets, total))
 
 
 def sinks_of_rows(problem: Problem, operands: Operands, total: int) -> jax.Array | None:

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
-from jaxaclnn import dispatch
-from jaxaclnn.attention import scores
+from jaxaclnn import dispatch, sharding
+from jaxaclnn.attention import heads, scores
 from jaxaclnn.attention.gpu import tiles as gpu
 from jaxaclnn.attention.problem import Operands, Problem, Result
 from jaxaclnn.attention.tiles import AttentionTiles, default_tiles
@@ -28,6 +28,7 @@ BACKENDS = {
         "jaxaclnn.attention.gpu.kernels", gpu.GpuAttentionTiles, gpu.default_tiles, gpu.refusal
     ),
 }
+Implementation = str | AttentionTiles | tpu.TpuAttentionTiles | gpu.GpuAttentionTiles | None
 
 # The `checkpoint_name` of what the backward pass keeps from the forward one.
 ATTENTION_RESIDUALS = "jaxaclnn_attention_residuals"
@@ -45,8 +46,10 @@ def request(operator: str, implementation: Any) -> Request:
 @functools.partial(jax.jit, static_argnums=0)
 def attention(wish: Request, problem: Problem, operands: Operands) -> tuple[Result, jax.Array]:
     """The result and its log-sum-exp. The output and the log-sum-exp are differentiable."""
+    if sharding.is_explicit(operands):
+        return heads.on_each_shard(functools.partial(attention, wish), problem, operands)
     plan = dispatch.choose(wish, BACKENDS, problem, operands)
-    return _attention(plan, *vary((problem, operands)))
+    return differentiable(plan, *vary((problem, operands)))
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -54,6 +57,10 @@ def gradients(
     wish: Request, problem: Problem, operands: Operands, result: Result, d_out: jax.Array
 ) -> Operands:
     """The backward pass alone: the gradients of query, key and value."""
+    if sharding.is_explicit(operands):
+        on_shard = functools.partial(gradients, wish)
+        grads = heads.on_each_shard(on_shard, problem, operands, result, d_out)
+        return Operands(*map(heads.without_copies, grads[:3], operands[:3]))
     plan = dispatch.choose(wish, BACKENDS, problem, operands)
     d_lse = jnp.zeros_like(result.row_sum)
     return _gradients(plan, frozenset(), problem, operands, result, d_out, d_lse)
@@ -88,7 +95,7 @@ def _gradients(
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attention(plan: Plan, problem: Problem, operands: Operands) -> tuple[Result, jax.Array]:
+def differentiable(plan: Plan, problem: Problem, operands: Operands) -> tuple[Result, jax.Array]:
     result = _forward(plan, problem, operands)
     return result, _log_sum_exp(result)
 
@@ -114,7 +121,7 @@ def _attention_backward(plan: Plan, residuals: Any, cotangents: Any) -> tuple[No
     return None, _gradients(plan, wanted, problem, operands, result, d_out, d_lse)
 
 
-_attention.defvjp(_attention_forward, _attention_backward, symbolic_zeros=True)
+differentiable.defvjp(_attention_forward, _attention_backward, symbolic_zeros=True)
 
 
 def _forward(plan: Plan, problem: Problem, operands: Operands) -> Result:

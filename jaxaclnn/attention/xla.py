@@ -120,7 +120,8 @@ def backward(
         if name in ("key", "value", *wanted)
     }
     zeros = Operands(full(query.shape, 0, buffer_type(query.dtype), like=query), **summed)
-    return _for_each_row_tile(problem, total, tiles, row_tile, zeros)
+    grads = _for_each_row_tile(problem, total, tiles, row_tile, zeros)
+    return Operands(*(x.astype(query.dtype) for x in grads[:3]), *grads[3:])
 
 
 def _add_logit_gradients(

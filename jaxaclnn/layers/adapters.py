@@ -11,7 +11,6 @@ import numpy as np
 from jaxaclnn import arguments
 from jaxaclnn.arguments import ArrayInput
 from jaxaclnn.attention import api, packing, vjp
-from jaxaclnn.attention.tiles import AttentionTiles
 from jaxaclnn.errors import require
 
 
@@ -27,7 +26,7 @@ def dot_product_attention(
     query_seq_lengths: ArrayInput | None = None,
     key_value_seq_lengths: ArrayInput | None = None,
     local_window_size: int | tuple[int, int] | None = None,
-    implementation: str | AttentionTiles | None = None,
+    implementation: vjp.Implementation = None,
     return_residual: bool = False,
 ) -> Any:
     """A drop-in for `jax.nn.dot_product_attention` that spends no time on padding.
@@ -74,7 +73,7 @@ def flax_attention(
     is_causal: bool = False,
     *,
     lengths: ArrayInput | None = None,
-    implementation: str | AttentionTiles | None = None,
+    implementation: vjp.Implementation = None,
     **options: Any,
 ) -> jax.Array:
     """An `attention_fn` for `flax.nnx.MultiHeadAttention`, on [batch..., length, heads, size].
