@@ -43,6 +43,10 @@ def reshard(tree: Any, specs: Any, mesh: Any) -> Any:
     return jax.reshard(tree, jax.tree.map(lambda spec: jax.NamedSharding(mesh, spec), specs))
 
 
+def gathered(x: jax.Array) -> jax.Array:
+    return reshard(x, P(), mesh_of(x)) if any(spec_of(x)) else x
+
+
 def on_each_shard(function: Callable[..., Any], arrays: Any, specs: Any, out_specs: Any) -> Any:
     """`function(*arrays)` under a `shard_map` over all explicit axes."""
     mesh = mesh_of(arrays)

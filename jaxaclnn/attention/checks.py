@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxaclnn import arguments
+from jaxaclnn import arguments, sharding
 from jaxaclnn.arguments import Indices
 from jaxaclnn.attention.ranges import MAX_ROWS
 from jaxaclnn.errors import require
@@ -32,7 +32,20 @@ def query_key_value(
         require(
             shares * len(x) <= MAX_ROWS, name, f"{shares * len(x)} tokens", f"at most {MAX_ROWS}"
         )
+    for name, x in (("query", query), ("key", key), ("value", value)):
+        split_by_heads_only(name, x)
     return query, key, value
+
+
+def split_by_heads_only(name: str, x: jax.Array) -> None:
+    """Gathering the tokens instead would have every device do all the work, and say nothing."""
+    *leading, _, features = sharding.spec_of(x)
+    expected = (
+        "only the heads to be split; call this inside jax.shard_map to give each device its own "
+        "sequences, or ring_attention to split long ones"
+    )
+    whole = all(sharding.shards(x, axes) == 1 for axes in (*leading, features))
+    require(whole, name, f"the sharding {sharding.spec_of(x)}", expected)
 
 
 def offsets(name: str, value: Any, total: int | None = None, entries: int | None = None) -> Indices:

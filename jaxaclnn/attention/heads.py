@@ -18,16 +18,14 @@ def on_each_shard(
 ) -> Any:
     """`function(problem, operands, *by_row)` on each device's heads.
 
-    `by_row` and the results are trees of [tokens, heads, ...] arrays. Whatever is split along
-    another axis is gathered first.
+    `by_row` and the results are trees of [tokens, heads, ...] arrays.
     """
     heads = sharding.spec_of(operands.query)[1] if _tables_have_heads(problem, operands) else None
     parts, key_heads = sharding.shards(operands, heads), operands.key.shape[1]
     # With fewer key heads than devices, each device takes a copy of the one that it needs.
     copies, spec = parts // math.gcd(parts, key_heads), P(None, heads)
     if copies > 1:
-        mesh = sharding.mesh_of(operands)
-        key, value = (_repeated(sharding.reshard(x, P(), mesh), copies) for x in operands[1:3])
+        key, value = (_repeated(sharding.gathered(x), copies) for x in operands[1:3])
         operands = operands._replace(key=key, value=value)
 
     def table_spec(table: jax.Array) -> P:
@@ -50,15 +48,18 @@ def on_each_shard(
             problem = dataclasses.replace(problem, head_offset=first)
         return function(problem, operands, *by_row)
 
-    return sharding.on_each_shard(on_shard, (problem, operands, *by_row), specs, spec)
+    results = sharding.on_each_shard(on_shard, (problem, operands, *by_row), specs, spec)
+    as_query = P(*sharding.spec_of(operands.query)[:2])
+    return results if by_row else sharding.reshard(results, as_query, sharding.mesh_of(operands))
 
 
-def without_copies(gradient: jax.Array, operand: jax.Array) -> jax.Array:
-    """Sums the gradient of a key or a value over the copies that `on_each_shard` made."""
-    if gradient.shape == operand.shape:
-        return gradient
-    whole = sharding.reshard(gradient, P(), sharding.mesh_of(gradient))
-    return whole.reshape(*operand.shape[:2], -1, operand.shape[2]).sum(2)
+def gradient_of(operand: jax.Array, gradient: jax.Array) -> jax.Array:
+    """Sums a gradient over the copies that `on_each_shard` made, and splits it as `operand` is."""
+    if gradient.shape != operand.shape:
+        gradient = (
+            sharding.gathered(gradient).reshape(*operand.shape[:2], -1, operand.shape[2]).sum(2)
+        )
+    return sharding.reshard(gradient, P(*sharding.spec_of(operand)), sharding.mesh_of(gradient))
 
 
 def _repeated(x: jax.Array, copies: int) -> jax.Array:
@@ -67,5 +68,5 @@ def _repeated(x: jax.Array, copies: int) -> jax.Array:
 
 
 def _tables_have_heads(problem: Problem, operands: Operands) -> bool:
-    """CANN's flat tables interleave sequences and heads, so they cannot be cut."""
+    """CANN's flat tables interleave sequences and heads, so with them the heads are gathered."""
     return problem.keep_bits is None and (operands.bias is None or operands.bias.ndim == 4)

@@ -60,7 +60,7 @@ def gradients(
     if sharding.is_explicit(operands):
         on_shard = functools.partial(gradients, wish)
         grads = heads.on_each_shard(on_shard, problem, operands, result, d_out)
-        return Operands(*map(heads.without_copies, grads[:3], operands[:3]))
+        return Operands(*map(heads.gradient_of, operands[:3], grads[:3]))
     plan = dispatch.choose(wish, BACKENDS, problem, operands)
     d_lse = jnp.zeros_like(result.row_sum)
     return _gradients(plan, frozenset(), problem, operands, result, d_out, d_lse)

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxaclnn import arguments
 from jaxaclnn.arguments import ArrayInput
-from jaxaclnn.attention import api, packing, vjp
+from jaxaclnn.attention import api, checks, packing, vjp
 from jaxaclnn.errors import require
 
 
@@ -138,6 +138,9 @@ def _attend(
     for name, x in (("key", key), ("value", value)):
         fits = x.ndim == query.ndim and x.shape[:-2] == (*batch, key.shape[-3])
         require(fits, name, f"shape {x.shape}", f"the batch axes {batch}, then key's length")
+
+    for name, x in zip(_NAMES, (query, key, value), strict=True):
+        checks.split_by_heads_only(name, x)
 
     rows, query_offsets = _packed(query, length_names[0], lengths[0])
     (keys, key_offsets), (values, _) = (
