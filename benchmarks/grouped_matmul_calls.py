@@ -65,6 +65,14 @@ def shapes(sizes: Sizes, rows: int, groups: int = 1) -> tuple[Any, ...]:
     return jaxaclnn.Int4Weights(*weights), shape((rows, sizes.k), "i1"), shape((e,), "i4"), *by_row
 
 
+def draw_floats(sizes: Sizes, rows: int) -> tuple[jax.Array, jax.Array]:
+    """x and weights in bfloat16, for the peers."""
+    keys = jax.random.split(jax.random.key(0))
+    x = jax.random.normal(keys[0], (rows, sizes.k), jnp.bfloat16)
+    matrix = jax.random.normal(keys[1], (1, sizes.k, sizes.n), jnp.bfloat16)
+    return x, jnp.repeat(matrix, sizes.experts, 0)
+
+
 def ours(
     weights: Any, x: Any, sizes: Any, index: Any, x_scale: Any, routing: Any, **options: Any
 ) -> jax.Array:

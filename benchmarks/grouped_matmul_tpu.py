@@ -3,11 +3,18 @@
 import functools
 from typing import Any
 
-import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu import megablox
 
 from benchmarks import timing
-from benchmarks.grouped_matmul_calls import PRODUCTION, Sizes, draw, ours, plain, queued_timer
+from benchmarks.grouped_matmul_calls import (
+    PRODUCTION,
+    Sizes,
+    draw,
+    draw_floats,
+    ours,
+    plain,
+    queued_timer,
+)
 
 PEER_TILINGS = ((128, 2048, 1024), (256, 2048, 1024), (512, 2048, 512), (512, 1024, 1024))
 
@@ -22,7 +29,7 @@ def main(sizes: Sizes = PRODUCTION, interpret: bool = False) -> None:
     own = {"implementation": "pallas_tpu_interpret" if interpret else "pallas_tpu"}
     for rows, least in ((sizes.prefill_rows, 1), (sizes.decode_rows, None)):
         weights, *arrays = draw(sizes, rows, "skewed")
-        floats = arrays[0].astype(jnp.bfloat16), jnp.ones(weights.shape, jnp.bfloat16), arrays[1]
+        floats = *draw_floats(sizes, rows), arrays[1]
         timers: dict[Any, timing.Timer] = {
             tiling: queued_timer(functools.partial(peer, tiling, interpret=interpret), *floats)
             for tiling in PEER_TILINGS

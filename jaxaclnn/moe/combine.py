@@ -9,6 +9,14 @@ from jaxaclnn.tiling import Tile, for_each_span
 from jaxaclnn.transforms import full
 
 
+def terms_by_token(combine: Combine) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The rows sorted by token, and for each token where its rows start there and how many."""
+    target = jnp.where(combine.kept(), combine.row_index, combine.num_rows)
+    order = jnp.argsort(target, stable=True).astype(jnp.int32)
+    counts = jnp.zeros(combine.num_rows, jnp.int32).at[target].add(1, mode="drop")
+    return order, jnp.cumsum(counts, dtype=jnp.int32) - counts, counts
+
+
 def sum_rows(rows: jax.Array, combine: Combine, tile_size: int) -> jax.Array:
     """Applies `combine` to `rows` [m, n], in float32.
 
@@ -19,10 +27,7 @@ def sum_rows(rows: jax.Array, combine: Combine, tile_size: int) -> jax.Array:
     out = full((total, width), 0, jnp.float32, like=(rows, combine))
     if rows.size == 0:
         return out
-    target = jnp.where(combine.kept(), combine.row_index, total)
-    order = jnp.argsort(target, stable=True).astype(jnp.int32)
-    counts = jnp.zeros(total, jnp.int32).at[target].add(1, mode="drop")
-    first = jnp.cumsum(counts, dtype=jnp.int32) - counts
+    order, first, counts = terms_by_token(combine)
 
     def sum_tile(tile: Tile, out: jax.Array) -> jax.Array:
         terms = tile.read_owned(counts)

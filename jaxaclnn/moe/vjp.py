@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxaclnn import dispatch
 from jaxaclnn.dispatch import Backend, Plan, Request
+from jaxaclnn.moe.gpu import tiles as gpu
 from jaxaclnn.moe.problem import Combine, Problem, routed
 from jaxaclnn.moe.tiles import GroupedMatmulTiles, default_tiles
 from jaxaclnn.moe.tpu import tiles as tpu
@@ -21,8 +22,13 @@ BACKENDS = {
     "pallas_tpu": Backend(
         "jaxaclnn.moe.tpu.kernel", tpu.TpuGroupedMatmulTiles, tpu.default_tiles, tpu.refusal
     ),
+    "pallas_gpu": Backend(
+        "jaxaclnn.moe.gpu.kernel", gpu.GpuGroupedMatmulTiles, gpu.default_tiles, gpu.refusal
+    ),
 }
-Implementation = str | GroupedMatmulTiles | tpu.TpuGroupedMatmulTiles | None
+Implementation = (
+    str | GroupedMatmulTiles | tpu.TpuGroupedMatmulTiles | gpu.GpuGroupedMatmulTiles | None
+)
 _NO_GRADIENT: Any = None  # the cotangent of an integer array
 
 

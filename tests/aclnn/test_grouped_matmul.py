@@ -8,6 +8,7 @@ import pytest
 from jaxaclnn import aclnn
 from jaxaclnn.aclnn import grouped_matmul_finalize_routing as finalize
 from tests.moe.harness import (
+    assert_transforms_on,
     each_backend,
     each_backend_and_transformation,
     each_kernel,
@@ -15,7 +16,7 @@ from tests.moe.harness import (
     sizes_for,
 )
 from tests.moe.oracle import experts_of_rows, pack
-from tests.support import assert_close, assert_transforms, f64, refused
+from tests.support import assert_close, f64, refused
 
 
 def draw(rng, sizes, m, k, n, groups, tokens):
@@ -79,7 +80,9 @@ def test_transformations(backend, transformation, rng):
         return finalize(**arrays, **PLACEMENT, output_bs=4, implementation=backend)
 
     cases = [draw(rng, sizes, 9, 64, 8, 2, tokens=4) for sizes in ([2, 5], [9, 0])]
-    assert_transforms(transformation, call, [(a,) for a, _ in cases], [y for _, y in cases])
+    assert_transforms_on(
+        backend, transformation, call, [(a,) for a, _ in cases], [y for _, y in cases]
+    )
 
 
 def columns(*values):

@@ -46,30 +46,35 @@ def call(kind, m, e=32, k=2048, n=7168, size=None, offset=False, bits=4, impleme
     return function, Shape((m, k), "i1"), _weights(e, k, n, size, offset, bits), *rows
 
 
-def assert_has_kernel(chip, function, *shapes):
+def _kernels_in(compiled):
+    return {name.removesuffix("_mosaic_gpu") for name in compilers.kernels_in(compiled)}
+
+
+def assert_has_kernels(chip, names, function, *shapes):
     compiled = compilers.compile_for(chip, function, *shapes)
-    assert compilers.kernels_in(compiled) == {"grouped_matmul"}
+    assert _kernels_in(compiled) == names
     return compiled
 
 
-def assert_transformed_call_has_kernel(chip, platform, transformation):
+def assert_transformed_call_has_kernels(chip, names, transformation):
     """The promises that an interpreter cannot show, or shows only for itself."""
     function, *shapes = call("vendor", 64, e=4, k=256, n=1024)
     batch = jax.tree.map(lambda x: Shape((4, *x.shape), x.dtype), shapes)
     mesh = jax.sharding.Mesh(compilers.devices(chip)[:4], ("ranks",))
     if transformation == "x64":
         with jax.enable_x64(True):
-            assert_has_kernel(chip, function, *shapes)
+            assert_has_kernels(chip, names, function, *shapes)
     elif transformation == "checkify":
-        assert_has_kernel(chip, checkify.checkify(function), *shapes)
+        assert_has_kernels(chip, names, checkify.checkify(function), *shapes)
     elif transformation == "export":
+        platform = "tpu" if chip in compilers.TPUS else "cuda"
         one = jax.sharding.Mesh(compilers.devices(chip)[:1], ("device",))
         unchecked = jax.export.DisabledSafetyCheck.custom_call("mosaic_gpu_v2")
         with jax.sharding.use_abstract_mesh(one.abstract_mesh):
             exported = jax.export.export(
                 jax.jit(function), platforms=[platform], disabled_checks=[unchecked]
             )(*shapes)
-        assert_has_kernel(chip, exported.call, *shapes)
+        assert_has_kernels(chip, names, exported.call, *shapes)
     else:
         split = jax.NamedSharding(mesh, P("ranks"))
         batch = jax.tree.map(lambda x: Shape(x.shape, x.dtype, sharding=split), batch)
@@ -77,7 +82,7 @@ def assert_transformed_call_has_kernel(chip, platform, transformation):
             jax.vmap(function), mesh=mesh, in_specs=P("ranks"), out_specs=P("ranks")
         )
         compiled = jax.jit(mapped).lower(*batch).compile()
-        assert compilers.kernels_in(compiled) == {"grouped_matmul"}
+        assert _kernels_in(compiled) == names
         assert "all-gather" not in compiled.as_text()
 
 

@@ -7,19 +7,20 @@ from jaxaclnn import chips
 from jaxaclnn.moe.problem import Combine, Problem
 from jaxaclnn.moe.tpu.tiles import default_tiles
 from tests.compiled.grouped_matmul_calls import (
-    assert_has_kernel,
-    assert_transformed_call_has_kernel,
+    assert_has_kernels,
+    assert_transformed_call_has_kernels,
     call,
     each_transformation,
 )
 
+KERNELS = {"grouped_matmul"}
 each_chip = pytest.mark.parametrize("chip", compilers.TPUS)
 
 
 @pytest.mark.sampled
 @each_chip
 def test_the_vendors_call_at_prefill(chip):
-    assert_has_kernel(chip, *call("vendor", 16384))
+    assert_has_kernels(chip, KERNELS, *call("vendor", 16384))
 
 
 @pytest.mark.parametrize(
@@ -27,13 +28,13 @@ def test_the_vendors_call_at_prefill(chip):
 )
 @pytest.mark.parametrize("size", [None, 128])
 def test_decoding_with_256_experts_copies_no_weights_or_scales(chip, size):
-    compiled = assert_has_kernel(chip, *call("vendor", 64, e=256, size=size))
+    compiled = assert_has_kernels(chip, KERNELS, *call("vendor", 64, e=256, size=size))
     assert compiled.memory_analysis().temp_size_in_bytes < 2**20
 
 
 @each_chip
 def test_rows_without_a_combine(chip):
-    assert_has_kernel(chip, *call("plain", 20_000, e=256))
+    assert_has_kernels(chip, KERNELS, *call("plain", 20_000, e=256))
 
 
 @pytest.mark.parametrize(
@@ -54,7 +55,7 @@ def test_rows_without_a_combine(chip):
     ids=str,
 )
 def test_other_weights_and_sizes(chip, options):
-    assert_has_kernel(chip, *call("combined", **options))
+    assert_has_kernels(chip, KERNELS, *call("combined", **options))
 
 
 def fuses(chip, tokens):
@@ -69,11 +70,11 @@ def test_on_both_sides_of_the_largest_fused_combine(chip):
     most = next(tokens for tokens in range(16384, 0, -64) if fuses(chip, tokens))
     assert 4096 <= most < 16384
     for tokens, holds_products in ((most, False), (16384, True)):
-        compiled = assert_has_kernel(chip, *call("combined", 8 * tokens))
+        compiled = assert_has_kernels(chip, KERNELS, *call("combined", 8 * tokens))
         scratch = compiled.memory_analysis().temp_size_in_bytes
         assert (scratch >= 8 * tokens * 7168 * 4) == holds_products
 
 
 @each_transformation
 def test_transformations(transformation):
-    assert_transformed_call_has_kernel("v5e", "tpu", transformation)
+    assert_transformed_call_has_kernels("v5e", KERNELS, transformation)

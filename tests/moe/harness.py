@@ -2,23 +2,30 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from jaxaclnn import TpuGroupedMatmulTiles, grouped_matmul, grouped_matmul_finalize_routing
+from jaxaclnn import (
+    GpuGroupedMatmulTiles,
+    TpuGroupedMatmulTiles,
+    grouped_matmul,
+    grouped_matmul_finalize_routing,
+)
 from tests.backends import is_interpreted, kernel_params
 from tests.moe import oracle
 from tests.moe.oracle import SMALL_TILES
-from tests.support import TRANSFORMATIONS, assert_close, f64
+from tests.support import TRANSFORMATIONS, assert_close, assert_transforms, f64
 
 TPU_TILES = TpuGroupedMatmulTiles(rows=32, block_rows=64, depth=128)
+GPU_TILES = GpuGroupedMatmulTiles(rows=16, depth=128, stages=2, blocks=3)
 
 # A new back end joins the whole suite by joining one of these lists.
 PORTABLE = [pytest.param(SMALL_TILES, id="xla"), pytest.param("reference", id="reference")]
-KERNELS = [*kernel_params("tpu", TPU_TILES)]
+KERNELS = [*kernel_params("tpu", TPU_TILES), *kernel_params("gpu", GPU_TILES)]
 
 each_backend = pytest.mark.parametrize("backend", PORTABLE + KERNELS)
 each_float_backend = pytest.mark.parametrize("backend", PORTABLE)
@@ -45,6 +52,8 @@ def sizes_for(backend):
     """Sizes that span several of the back end's tiles and fit none."""
     if isinstance(backend, TpuGroupedMatmulTiles):
         return Sizes(139, 300, 1064)
+    if isinstance(backend, GpuGroupedMatmulTiles):
+        return Sizes(69, 384, 296)
     return Sizes(29, 18, 40)
 
 
@@ -64,6 +73,17 @@ def on_any_routing(backend):
         drawn()
 
     return run
+
+
+def assert_transforms_on(backend, transformation, *case):
+    """`assert_transforms`. The GPU interpreter's threads see x64 only if it is on for all."""
+    was_on = jax.config.jax_enable_x64
+    if transformation == "x64" and is_interpreted(backend):
+        jax.config.update("jax_enable_x64", True)
+    try:
+        assert_transforms(transformation, *case)
+    finally:
+        jax.config.update("jax_enable_x64", was_on)
 
 
 def assert_both_matmuls(backend, rng, kind, sizes, shape, groups=1, offset=False):

@@ -16,7 +16,12 @@ from jaxaclnn import (
     quantize_int8,
 )
 from tests.moe import oracle
-from tests.moe.harness import each_backend, each_backend_and_transformation, each_float_backend
+from tests.moe.harness import (
+    assert_transforms_on,
+    each_backend,
+    each_backend_and_transformation,
+    each_float_backend,
+)
 from tests.moe.oracle import draw_rows, draw_weights
 from tests.support import (
     TRANSFORMATIONS,
@@ -41,7 +46,7 @@ def test_transformations(backend, transformation, rng):
         x, index = draw_rows(rng, "int4", (10, 64)), rng.integers(0, 4, 10, np.int32)
         examples.append((x, sizes, index, rng.random(10, "f4")))
         wanted.append(oracle.finalize(x, real, sizes, index, 4, np.ones(10), examples[-1][-1]))
-    assert_transforms(transformation, finalize, examples, wanted)
+    assert_transforms_on(backend, transformation, finalize, examples, wanted)
 
 
 @each_float_backend

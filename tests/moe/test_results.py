@@ -94,8 +94,8 @@ def test_default_tiles_with_scale_groups_of_128(kind, rng):
 
 @each_backend
 def test_columns_that_do_not_fill_a_word(backend, rng):
-    weights = quantize_int4(rng.standard_normal((2, 6, 19)), group_size=3)
-    x = draw_rows(rng, "int4", (5, 6))
+    weights = quantize_int4(rng.standard_normal((2, 96, 19)), group_size=32)
+    x = draw_rows(rng, "int4", (5, 96))
     want = oracle.matmul(x, f64(weights.dequantize()), [2, 3])
     assert_close(grouped_matmul(x, weights, [2, 3], implementation=backend), want)
 

@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from jaxaclnn.moe.tpu.tiles import LANES, MOST_UNROLLED_GROUPS, ROW_UNIT, groups_per_span
-from jaxaclnn.numerics import ceil_div
+from jaxaclnn.numerics import round_up
 
 
 class Expert(NamedTuple):
@@ -88,7 +88,7 @@ def _dot(x: jax.Array, columns: jax.Array) -> jax.Array:
 
 def _isolate(x: jax.Array, w: jax.Array, start: int, stop: int) -> tuple[jax.Array, jax.Array]:
     """The whole registers that hold k from `start` to `stop`, with x zeroed elsewhere."""
-    low, high = start // LANES * LANES, min(ceil_div(stop, LANES) * LANES, x.shape[1])
+    low, high = start // LANES * LANES, min(round_up(stop, LANES), x.shape[1])
     x, w = x[:, low:high], w[:, low:high]
     if (low, high) == (start, stop):
         return x, w

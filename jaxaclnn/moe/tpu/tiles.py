@@ -8,7 +8,7 @@ from jaxaclnn.chips import Chip
 from jaxaclnn.errors import require
 from jaxaclnn.moe.problem import Combine, Problem
 from jaxaclnn.moe.weights import Int4Weights, QuantizedWeights
-from jaxaclnn.numerics import ceil_div
+from jaxaclnn.numerics import ceil_div, round_up
 
 LANES = 128
 ROW_UNIT = 32  # the rows of one vector register of int8
@@ -54,8 +54,8 @@ def default_tiles(chip: Chip, problem: Problem) -> TpuGroupedMatmulTiles:
     m, experts = len(problem.x), problem.weights.shape[0]
     # With this many rows, multiplying takes as long as unpacking the weights beside it.
     balanced = 128 if chip.tpu in ("v5e", "v5p") else 256
-    rows = min(balanced, _round_up(2 * m // max(experts, 1) + 1, ROW_UNIT))
-    block_rows = max(min(8 * rows, _round_up(m, ROW_UNIT)), rows)
+    rows = min(balanced, round_up(2 * m // max(experts, 1) + 1, ROW_UNIT))
+    block_rows = max(min(8 * rows, round_up(m, ROW_UNIT)), rows)
     # TPU7x has no integer matrix unit, and float32 holds 1024 products of two int8 exactly.
     depth = 1024 if chip.tpu == "7x" and not isinstance(problem.weights, Int4Weights) else 2048
     fastest = TpuGroupedMatmulTiles(rows, block_rows, depth)
@@ -93,16 +93,16 @@ def vmem_bytes(problem: Problem, tiles: TpuGroupedMatmulTiles) -> int:
     """An upper estimate: two buffers for each block, and room for what the registers spill."""
     weights = problem.weights
     assert isinstance(weights, QuantizedWeights)
-    k, groups = _round_up(weights.shape[1], LANES), weights.scale.shape[1]
+    k, groups = round_up(weights.shape[1], LANES), weights.scale.shape[1]
     matrix = k * COLUMNS // (2 if isinstance(weights, Int4Weights) else 1)
-    scales = (2 * _round_up(groups, 8) + 8) * COLUMNS * 4
+    scales = (2 * round_up(groups, 8) + 8) * COLUMNS * 4
     rows = tiles.block_rows * (k + 4 * LANES)
     combine = _fused(problem, tiles)
     out_rows = tiles.block_rows if combine is None else combine.num_rows
     # The compiler may keep every unrolled group's products at once.
     products = 4 * (6 + min(groups, MOST_UNROLLED_GROUPS)) * (tiles.rows + ROW_UNIT)
     spills = (products + 4 * min(k, tiles.depth)) * COLUMNS + 2**21
-    return 2 * (matrix + scales + rows + _round_up(out_rows, 8) * COLUMNS * 4) + spills
+    return 2 * (matrix + scales + rows + round_up(out_rows, 8) * COLUMNS * 4) + spills
 
 
 def groups_per_span(size: int) -> int:
@@ -112,7 +112,3 @@ def groups_per_span(size: int) -> int:
 
 def _fused(problem: Problem, tiles: TpuGroupedMatmulTiles) -> Combine | None:
     return problem.combine if tiles.fuse_combine else None
-
-
-def _round_up(size: int, unit: int) -> int:
-    return ceil_div(size, unit) * unit
