@@ -16,6 +16,8 @@ _TPU_NAMES = {
     "TPU v6e": "v6e",
     "TPU7x": "7x",
 }
+# The public plugin's back end has the first name, and its client the second.
+ASCEND_PLATFORMS = ("ascend", "ASCEND")
 _VMEM_BYTES = {"v5e": 128 * _MIB, "v5p": 64 * _MIB, "v6e": 128 * _MIB, "7x": 64 * _MIB}
 
 
@@ -44,9 +46,22 @@ class Chip:
         # By name, since an abstract device carries no compute capability.
         return re.search(r"\bG?H(20|100|200|800)\b", self.kind) is not None
 
+    @property
+    def is_ascend(self) -> bool:
+        device = ascend_device()
+        return device is not None and device.device_kind == self.kind
+
 
 # What the interpreters stand in for.
 V5E, H100 = Chip("TPU v5 lite"), Chip("NVIDIA H100 80GB HBM3")
+
+
+def ascend_device() -> Any:
+    """A device of this process from an Ascend PJRT plugin, or None."""
+    try:
+        return jax.local_devices(backend=ASCEND_PLATFORMS[0])[0]
+    except RuntimeError:
+        return None
 
 
 def traced_for(operands: Any = ()) -> Chip:

@@ -39,12 +39,13 @@ def _nothing(*_: Any) -> None:
 
 @dataclass(frozen=True)
 class Backend:
-    """One way to run an operator. Both functions take the chip, then the described call."""
+    """One way to run an operator. The functions take the chip, then the described call."""
 
     module: str  # imported on first use, because Mosaic GPU is slow to load
     tiles: type | None = None  # an instance may stand in for the back end's name
     default_tiles: Callable[..., Any] = _nothing
     refusal: Callable[..., str | None] = _nothing  # why the call is not covered, if it is not
+    veto: Callable[..., str | None] = _nothing  # why `None` must not pick it, though a name may
 
 
 Backends = Mapping[str, Backend]
@@ -74,12 +75,13 @@ class _Hardware:
     platforms: tuple[str, ...]
     description: str
     serves: Callable[[Chip], Any]
-    interpreted_as: Chip
+    interpreted_as: Chip | None = None  # for Pallas kernels
 
 
 _HARDWARE = {
     "pallas_tpu": _Hardware(("tpu",), "a TPU v5e, v5p, v6e or 7x", lambda c: c.tpu, chips.V5E),
     "pallas_gpu": _Hardware(("cuda",), "a Hopper GPU", lambda c: c.is_hopper, chips.H100),
+    "ascend": _Hardware(chips.ASCEND_PLATFORMS, "an Ascend device", lambda c: c.is_ascend),
 }
 
 
@@ -109,7 +111,7 @@ def choose(wish: Request, backends: Backends, *call: Any) -> Plan:
     else:
         name, interpret = wish.name.removesuffix(_INTERPRET), wish.name.endswith(_INTERPRET)
         if interpret and not _HARDWARE[name].serves(chip):
-            chip = _HARDWARE[name].interpreted_as
+            chip = _HARDWARE[name].interpreted_as or chip
         if why_not := _obstacle(name, backends[name], chip, call):
             raise NotImplementedError(f"{wish.operator} cannot run on {wish.name!r}: {why_not}")
         tiles = wish.tiles or backends[name].default_tiles(chip, *call)
@@ -143,14 +145,20 @@ def _fastest(backends: Backends, chip: Chip, call: tuple[Any, ...]) -> tuple[Pla
     portable = plan("xla")
     for name, hardware in _HARDWARE.items():
         if name in backends and hardware.serves(chip):
-            if why_not := _obstacle(name, backends[name], chip, call) or partitioning.refusal(call):
+            why_not = _obstacle(name, backends[name], chip, call) or partitioning.refusal(call)
+            if why_not := why_not or backends[name].veto(chip, *call):
                 return portable, f"not {name}: {why_not}"
             return plan(name, portable), f"the kernel for {chip.kind}"
     return portable, f"there is no kernel for {chip.kind}"
 
 
 def _obstacle(name: str, backend: Backend, chip: Chip, call: tuple[Any, ...]) -> str | None:
-    if name in _HARDWARE:
+    return kernel_obstacle(name, chip) or backend.refusal(chip, *call)
+
+
+def kernel_obstacle(name: str, chip: Chip) -> str | None:
+    """Why no call can be traced for Pallas back end `name`. Others can be traced anywhere."""
+    if name in _HARDWARE and _HARDWARE[name].interpreted_as is not None:
         if jax.__version_info__ < KERNELS_NEED_JAX:
             needed = ".".join(map(str, KERNELS_NEED_JAX))
             return f"it needs jax {needed} or newer, and this is {jax.__version__}"
@@ -159,4 +167,4 @@ def _obstacle(name: str, backend: Backend, chip: Chip, call: tuple[Any, ...]) ->
                 f"it needs {_HARDWARE[name].description}, and the call is being traced for "
                 f"{chip.kind}; {name + _INTERPRET!r} runs the same kernel anywhere, slowly"
             )
-    return backend.refusal(chip, *call)
+    return None

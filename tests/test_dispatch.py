@@ -26,9 +26,11 @@ def test_a_named_back_end_runs_or_says_why_not(operator):
     assert [choice.backend for choice in explain(function, *args, **options)] == ["xla"]
     requested = explain(function, *args, **options, implementation="reference")
     assert requested == [Choice(operator, "reference", "requested")]
-    for name in ("pallas_tpu", "pallas_gpu", "ascend"):
+    for name in ("pallas_tpu", "pallas_gpu"):
         with pytest.raises(NotImplementedError, match=f"{operator} .* '{name}'"):
             function(*args, **options, implementation=name)
+    with pytest.raises(NotImplementedError, match=r"'ascend': .*(PJRT plugin|int4 weights only)"):
+        function(*args, **options, implementation="ascend")
 
 
 def test_explain_sees_inside_a_function_that_is_already_compiled():

@@ -18,8 +18,8 @@ ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "jaxaclnn"
 OPERATORS = {"attention", "moe", "mx", "exchange"}
 # A package may import from the levels before its own. Top-level modules are level 0.
-LEVELS = {"vendor": 1, "pallas": 1, **dict.fromkeys(OPERATORS, 3)}
-LEVELS |= {"layers": 4, "aclnn": 5, "demo": 6}
+LEVELS = {"vendor": 1, "pallas": 1, "ascend": 2, **dict.fromkeys(OPERATORS, 3)}
+LEVELS |= {"layers": 4, "aclnn": 5, "demo": 6, "selfcheck": 6}
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 

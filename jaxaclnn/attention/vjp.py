@@ -10,7 +10,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jaxaclnn import dispatch, sharding
-from jaxaclnn.attention import heads, scores
+from jaxaclnn.attention import ascend, heads, scores
 from jaxaclnn.attention.gpu import tiles as gpu
 from jaxaclnn.attention.problem import Operands, Problem, Result
 from jaxaclnn.attention.tiles import AttentionTiles, default_tiles
@@ -27,6 +27,7 @@ BACKENDS = {
     "pallas_gpu": Backend(
         "jaxaclnn.attention.gpu.kernels", gpu.GpuAttentionTiles, gpu.default_tiles, gpu.refusal
     ),
+    "ascend": ascend.BACKEND,
 }
 Implementation = str | AttentionTiles | tpu.TpuAttentionTiles | gpu.GpuAttentionTiles | None
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxaclnn import dispatch
 from jaxaclnn.dispatch import Backend, Plan, Request
+from jaxaclnn.moe import ascend
 from jaxaclnn.moe.gpu import tiles as gpu
 from jaxaclnn.moe.problem import Combine, Problem, routed
 from jaxaclnn.moe.tiles import GroupedMatmulTiles, default_tiles
@@ -25,6 +26,7 @@ BACKENDS = {
     "pallas_gpu": Backend(
         "jaxaclnn.moe.gpu.kernel", gpu.GpuGroupedMatmulTiles, gpu.default_tiles, gpu.refusal
     ),
+    "ascend": ascend.BACKEND,
 }
 Implementation = (
     str | GroupedMatmulTiles | tpu.TpuGroupedMatmulTiles | gpu.GpuGroupedMatmulTiles | None

@@ -10,6 +10,7 @@ from jaxaclnn import arguments, dispatch
 from jaxaclnn.arguments import ArrayInput
 from jaxaclnn.dispatch import Backend, Plan, Request
 from jaxaclnn.errors import require
+from jaxaclnn.mx import ascend
 from jaxaclnn.mx.format import MXArray, checked
 from jaxaclnn.mx.gpu import tiles as gpu
 from jaxaclnn.mx.tpu import tiles as tpu
@@ -21,6 +22,7 @@ BACKENDS = {
     "reference": Backend("jaxaclnn.mx.reference"),
     "pallas_tpu": Backend("jaxaclnn.mx.tpu.kernel", tpu.TpuMXTiles, tpu.default_tiles),
     "pallas_gpu": Backend("jaxaclnn.mx.gpu.call", gpu.GpuMXTiles, gpu.default_tiles),
+    "ascend": ascend.BACKEND,
 }
 Implementation = str | tpu.TpuMXTiles | gpu.GpuMXTiles | None
 
