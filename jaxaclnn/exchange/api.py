@@ -36,7 +36,7 @@ class ExpertBatch(NamedTuple):
 class Window(NamedTuple):
     """The rows that reached one attention rank, each in the slot that it was addressed to."""
 
-    data: Any  # [*window_shape, ...] for each array that was sent; zeros in empty slots
+    data: Any  # [*window_shape, ...] for each array that was sent
     filled: jax.Array  # bool [*window_shape]
     dropped: jax.Array  # int32: this rank's own rows that could not be delivered
 
@@ -49,6 +49,7 @@ def attention_to_ffn(
     num_experts: int,
     num_attention_ranks: int | None = None,
     capacity: int | None = None,
+    hops: int | None = None,
     implementation: str | None = None,
 ) -> ExpertBatch:
     """Sends each token to the ranks that hold its experts. Every rank calls it, in `shard_map`.
@@ -65,7 +66,10 @@ def attention_to_ffn(
         axis_name: the mesh axis of the ranks; static, like all that follows.
         num_experts: on all FFN ranks together.
         num_attention_ranks: A. By default every rank has both jobs, so A = F = the axis's size.
-        capacity: the rows that one `ppermute` carries. It changes the speed, never the result.
+        capacity: the rows that one pass takes from one rank to another. It changes the speed,
+            never the result.
+        hops: 1 sends rows directly, in max(A, F) rounds; 2 relays them, in about twice the square
+            root of that. By default, 2 above 64 rounds. The result is the same.
         implementation: None or "xla" for rounds of `ppermute`; "reference" gathers everything.
 
     Returns:
@@ -76,10 +80,8 @@ def attention_to_ffn(
     require(ids.shape[1], "expert_ids", f"shape {ids.shape}", "at least one choice a token")
     x = _rows(x, len(ids), "expert_ids")
     num_experts = arguments.static_int("num_experts", num_experts, 1)
-    schedule = outward_schedule(axis_name, num_attention_ranks, capacity, ids.size)
-    route = checked_route(schedule, ids.size, len(schedule.senders) * ids.size, ids.shape[1])
-    plan = dispatch.choose(dispatch.request("attention_to_ffn", implementation, BACKENDS), BACKENDS)
-    return _attention_to_ffn(plan, route, num_experts, x, ids)
+    schedule = outward_schedule(axis_name, num_attention_ranks, capacity, hops, ids.size)
+    return send_tokens(schedule, x, ids, num_experts, implementation)
 
 
 def ffn_to_attention(
@@ -89,8 +91,10 @@ def ffn_to_attention(
     *,
     axis_name: Hashable,
     window_shape: Sequence[int] | int,
+    window: Window | tuple[Any, ArrayInput] | None = None,
     num_attention_ranks: int | None = None,
     capacity: int | None = None,
+    hops: int | None = None,
     implementation: str | None = None,
 ) -> Window:
     """Writes `x[i]` to slot `slots[i]` of rank `ranks[i]`. Every rank calls it, in `shard_map`.
@@ -104,8 +108,10 @@ def ffn_to_attention(
         ranks: integers [Y], as in `ExpertBatch`. -1 marks padding. Other rows are dropped and
             counted if they name no attention rank or no slot, or are on a rank without experts.
         slots: integers [Y], flat indices into `window_shape`.
-        axis_name: as in `attention_to_ffn`, like the last three arguments.
+        axis_name: as in `attention_to_ffn`, like the last four arguments.
         window_shape: the slots of an attention rank, usually (T, K); static.
+        window: an earlier `Window`, or its `(data, filled)`, to write into. Slots that no row
+            addresses keep what they hold; by default that is zeros and False.
 
     Returns:
         This rank's `Window`, ready for `combine_slots`; it is empty on an FFN rank.
@@ -118,10 +124,34 @@ def ffn_to_attention(
     x = _rows(x, len(ranks), "ranks")
     sizes = window_shape if isinstance(window_shape, Sequence) else (window_shape,)
     shape = tuple(arguments.static_int("window_shape", size, 0) for size in sizes)
-    schedule = outward_schedule(axis_name, num_attention_ranks, capacity, math.prod(shape))
-    route = checked_route(schedule.reversed(), len(ranks), math.prod(shape))
+    schedule = outward_schedule(axis_name, num_attention_ranks, capacity, hops, math.prod(shape))
+    before = None if window is None else _window(window, x, shape)
+    return send_results(schedule, x, ranks, slots, shape, before, implementation)
+
+
+def send_tokens(
+    schedule: Schedule, x: Any, ids: Any, num_experts: int, implementation: str | None = None
+) -> ExpertBatch:
+    """`attention_to_ffn` for checked arguments."""
+    route = _route(schedule, ids.size, len(schedule.senders) * ids.size, copies=ids.shape[1])
+    plan = dispatch.choose(dispatch.request("attention_to_ffn", implementation, BACKENDS), BACKENDS)
+    return _attention_to_ffn(plan, route, num_experts, x, ids)
+
+
+def send_results(
+    outward: Schedule,
+    x: Any,
+    ranks: Any,
+    slots: Any,
+    shape: tuple[int, ...],
+    window: tuple[Any, jax.Array] | None = None,
+    implementation: str | None = None,
+    columns: int | None = None,
+) -> Window:
+    """`ffn_to_attention` for checked arguments. Rows may fill just `columns` of a wider window."""
+    route = _route(outward.reversed(), len(ranks), math.prod(shape), columns=columns)
     plan = dispatch.choose(dispatch.request("ffn_to_attention", implementation, BACKENDS), BACKENDS)
-    return _ffn_to_attention(plan, route, shape, x, ranks, slots)
+    return _ffn_to_attention(plan, route, shape, x, ranks, slots, window)
 
 
 def world_size(name: str, axis_name: Any) -> int:
@@ -136,25 +166,58 @@ def world_size(name: str, axis_name: Any) -> int:
     return lax.axis_size(axis_name)
 
 
-def outward_schedule(axis_name: Any, attention_ranks: Any, capacity: Any, slots: int) -> Schedule:
-    """The schedule from attention ranks, with `slots` each, to FFN ranks."""
+def sides(axis_name: Any, attention_ranks: Any) -> tuple[range, range]:
+    """The attention ranks and the FFN ranks."""
     world = world_size("axis_name", axis_name)
     if attention_ranks is None:
-        attention = ffn = range(world)
-    else:
-        split = arguments.static_int("num_attention_ranks", attention_ranks, 1)
-        expected = f"fewer than the axis's {world} ranks, or None for every rank to do both jobs"
-        require(split < world, "num_attention_ranks", split, expected)
-        attention, ffn = range(split), range(split, world)
+        return range(world), range(world)
+    split = arguments.static_int("num_attention_ranks", attention_ranks, 1)
+    expected = f"fewer than the axis's {world} ranks, or None for every rank to do both jobs"
+    require(split < world, "num_attention_ranks", split, expected)
+    return range(split), range(split, world)
+
+
+def outward_schedule(
+    axis_name: Any, attention_ranks: Any, capacity: Any, hops: Any, slots: int
+) -> Schedule:
+    """The schedule from attention ranks, with `slots` each, to FFN ranks."""
+    attention, ffn = sides(axis_name, attention_ranks)
     if capacity is None:
         capacity = default_capacity(slots, len(ffn))
-    return Schedule(axis_name, attention, ffn, arguments.static_int("capacity", capacity, 1))
+    capacity = arguments.static_int("capacity", capacity, 1)
+    hops = None if hops is None else arguments.static_int("hops", hops, 1, 2)
+    return Schedule(axis_name, attention, ffn, capacity, hops)
 
 
-def checked_route(schedule: Schedule, rows: int, slots: int, copies: int = 1) -> Route:
+def window_parts(window: Any, expected: str) -> tuple[Any, Any]:
+    """The data and the flags of a pair, or of an earlier result, which also has `dropped`."""
+    valid = isinstance(window, tuple | list) and (len(window) == 2 or hasattr(window, "dropped"))
+    require(valid, "window", type(window).__name__, f"an earlier result, or {expected}")
+    return window[0], window[1]
+
+
+def _route(schedule: Schedule, rows: int, slots: int, **options: Any) -> Route:
     most = max(len(schedule.senders) * rows, len(schedule.receivers) * slots)
     require(most < INT32_MAX, "x", f"{most} rows or slots on all ranks", "fewer than 2^31")
-    return Route(schedule, rows, slots, copies)
+    return Route(schedule, rows, slots, **options)
+
+
+def _window(window: Any, x: Any, shape: tuple[int, ...]) -> tuple[Any, jax.Array]:
+    def check(rows: jax.Array, held: Any) -> jax.Array:
+        held, wanted = arguments.data("window.data", held), (*shape, *rows.shape[1:])
+        fits = (held.dtype, held.shape) == (rows.dtype, wanted)
+        require(fits, "window.data", f"{held.dtype} {held.shape}", f"{rows.dtype} {wanted}")
+        return held
+
+    data, filled = window_parts(window, "(data, filled)")
+    leaves, structure = jax.tree.flatten(x)
+    try:
+        held = structure.flatten_up_to(data)
+    except ValueError:
+        raise invalid("window.data", jax.tree.structure(data), f"x's {structure}") from None
+    filled = arguments.booleans("window.filled", filled)
+    require(filled.shape == shape, "window.filled", f"shape {filled.shape}", f"shape {shape}")
+    return jax.tree.unflatten(structure, map(check, leaves, held)), filled.astype(bool)
 
 
 def _rows(x: Any, rows: int, source: str) -> Any:
@@ -206,9 +269,11 @@ def _attention_to_ffn(
 
 @jax.jit(static_argnums=(0, 1, 2))
 def _ffn_to_attention(
-    plan: Plan, route: Route, shape: tuple[int, ...], x: Any, ranks: jax.Array, slots: jax.Array
+    plan: Plan, route: Route, shape: tuple[int, ...], x: Any, ranks: Any, slots: Any, window: Any
 ) -> Window:
-    flat, senders = dispatch.run(plan, "scatter", route, x, ranks, slots)
+    data, filled = window or (None, False)
+    flat = jax.tree.map(lambda held: held.reshape(route.slots, *held.shape[len(shape) :]), data)
+    flat, senders = dispatch.run(plan, "scatter", route, x, ranks, slots, flat)
     lost = ~transport.deliverable(route, ranks, slots) & (ranks != -1)
-    data = jax.tree.map(lambda rows: rows.reshape(*shape, *rows.shape[1:]), flat)
-    return Window(data, (senders.rank >= 0).reshape(shape), jnp.sum(lost, dtype=jnp.int32))
+    data = jax.tree.map(lambda rows: rows.reshape((*shape, *rows.shape[1:])), flat)
+    return Window(data, filled | (senders.rank >= 0).reshape(shape), jnp.sum(lost, dtype=jnp.int32))

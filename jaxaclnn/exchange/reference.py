@@ -6,11 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxaclnn.exchange.transport import Route, Senders, deliverable
+from jaxaclnn.exchange.transport import Route, Senders, deliverable, overwrite
 from jaxaclnn.transforms import vary, varying_axes
 
 
-def scatter(route: Route, tree: Any, ranks: jax.Array, slots: jax.Array) -> tuple[Any, Senders]:
+def scatter(
+    route: Route, tree: Any, ranks: jax.Array, slots: jax.Array, into: Any = None
+) -> tuple[Any, Senders]:
     me = lax.axis_index(route.schedule.axis_name)
 
     def from_everyone(x: jax.Array) -> jax.Array:
@@ -27,4 +29,8 @@ def scatter(route: Route, tree: Any, ranks: jax.Array, slots: jax.Array) -> tupl
         return jnp.concatenate([rows, jnp.zeros((1, *x.shape[1:]), x.dtype)])[winner]
 
     source = jnp.divmod(winner, max(route.rows, 1))
-    return jax.tree.map(pick, tree), Senders(*(jnp.where(winner < 0, -1, x) for x in source))
+    senders = Senders(*(jnp.where(winner < 0, -1, x) for x in source))
+    picked = jax.tree.map(pick, tree)
+    if into is None:
+        return picked, senders
+    return jax.tree.map(lambda old, new: overwrite(route, old, senders, new), into, picked), senders

@@ -1,13 +1,13 @@
 """A differentiable remote scatter: each row is written to a slot on another rank, bit for bit."""
 
-import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxaclnn.exchange.schedule import Schedule
+from jaxaclnn.exchange.schedule import Hop, Schedule
 from jaxaclnn.transforms import full, vary, varying_axes
 
 
@@ -18,6 +18,11 @@ class Route(NamedTuple):
     rows: int  # that each sender addresses
     slots: int  # that each receiver has
     copies: int = 1  # row i carries entry i // copies of the arrays
+    columns: int | None = None  # that a row fills, if the slots are wider
+
+    def filled_part(self, slots: Any = slice(None)) -> tuple[Any, ...]:
+        """The index of what rows overwrite in these slots of a window."""
+        return (slots,) if self.columns is None else (slots, slice(self.columns))
 
 
 class Senders(NamedTuple):
@@ -27,16 +32,31 @@ class Senders(NamedTuple):
     row: jax.Array
 
 
-def scatter(route: Route, tree: Any, ranks: jax.Array, slots: jax.Array) -> tuple[Any, Senders]:
-    """Writes row i of each array in `tree` to `slots[i]` on `ranks[i]`; other slots get zeros.
+def scatter(
+    route: Route, tree: Any, ranks: jax.Array, slots: jax.Array, into: Any = None
+) -> tuple[Any, Senders]:
+    """Writes row i of each array in `tree` to `slots[i]` of its window in `into` on `ranks[i]`.
 
-    Rows that are not `deliverable` stay behind. Of several rows for one slot, that of the highest
-    (rank, i) wins. Gradients travel the same way back.
+    The windows are zeros by default. Rows that are not `deliverable` stay behind. Of several rows
+    for one slot, that of the highest (rank, i) wins. Gradients travel the same way back.
     """
     arrays, structure = jax.tree.flatten(tree)
-    axes = varying_axes((arrays, ranks, slots, lax.axis_index(route.schedule.axis_name)))
-    windows, senders = _scatter(route, *vary((arrays, ranks, slots), axes))
+    windows = jax.tree.leaves(empty_windows(route, tree) if into is None else into)
+    operands = arrays, windows, ranks, slots
+    axes = varying_axes((operands, lax.axis_index(route.schedule.axis_name)))
+    windows, senders = _scatter(route, *vary(operands, axes))
     return jax.tree.unflatten(structure, windows), senders
+
+
+def empty_windows(route: Route, tree: Any) -> Any:
+    return jax.tree.map(lambda x: jnp.zeros((route.slots, *x.shape[1:]), x.dtype), tree)
+
+
+def overwrite(route: Route, window: jax.Array, senders: Senders, rows: Any) -> jax.Array:
+    """`window`, with `rows` in the slots that have a sender."""
+    part = route.filled_part()
+    filled = jnp.expand_dims(senders.rank >= 0, range(1, window.ndim))
+    return window.at[part].set(jnp.where(filled, rows, window[part]))
 
 
 def deliverable(route: Route, ranks: jax.Array, slots: jax.Array) -> jax.Array:
@@ -51,23 +71,15 @@ def _within(values: jax.Array, allowed: range) -> jax.Array:
 
 
 def _move(
-    route: Route, arrays: list[jax.Array], ranks: jax.Array, slots: jax.Array
+    route: Route, arrays: list[Any], windows: list[Any], ranks: jax.Array, slots: jax.Array
 ) -> tuple[list[jax.Array], Senders]:
     schedule = route.schedule
-    rounds, capacity = schedule.rounds, min(schedule.capacity, route.rows)
+    capacity = min(schedule.capacity, route.rows)
     sender = lax.axis_index(schedule.axis_name) - schedule.senders.start
-    # Floats travel as integers: XLA's CPU back end would widen bfloat16 and alter NaN payloads.
-    payloads = [lax.bitcast_convert_type(x, _carrier(x.dtype)) for x in arrays]
-    windows = [full((route.slots, *x.shape[1:]), 0, x.dtype, like=ranks) for x in payloads]
-    owners = full((route.slots,), -1, jnp.int32, like=ranks)
+    order, first, counts = _sort_into_buckets(route, sender, ranks, slots)
+    payloads = list(map(_as_bits, arrays))
 
-    turn = (ranks - schedule.receivers.start - sender) % rounds
-    turn = jnp.where(deliverable(route, ranks, slots), turn, rounds)
-    order = jnp.argsort(turn, stable=True).astype(jnp.int32)
-    counts = jnp.zeros(rounds, jnp.int32).at[turn].add(1, mode="drop")
-    first = jnp.cumsum(counts, dtype=jnp.int32) - counts
-
-    def one_pass(number: jax.Array, state: Any) -> Any:
+    def one_pass(number: Any, state: Any) -> Any:
         windows, owners = state
         place = number * capacity + jnp.arange(capacity, dtype=jnp.int32)[None]
         rows = order.at[first[:, None] + place].get(mode="clip")
@@ -76,25 +88,44 @@ def _move(
         header = _permute(schedule, jnp.stack([slot_plus_one, sender * route.rows + rows], -1))
         slot, claim = jnp.where(header[:, 0] > 0, header[:, 0] - 1, route.slots), header[:, 1]
         owners = owners.at[slot].max(claim, mode="drop")
-        slot = jnp.where(owners.at[slot].get(mode="clip") == claim, slot, route.slots)
+        won = owners.at[slot].get(mode="clip") == claim
+        target = route.filled_part(jnp.where(won, slot, route.slots))
         windows = [
-            window.at[slot].set(_permute(schedule, x[rows // route.copies]), mode="drop")
+            window.at[target].set(_permute(schedule, x[rows // route.copies]), mode="drop")
             for window, x in zip(windows, payloads, strict=True)
         ]
         return windows, owners
 
+    state = list(map(_as_bits, windows)), full((route.slots,), -1, jnp.int32, like=ranks)
     if route.rows and route.slots:
         passes = _agreed((counts.max() + capacity - 1) // capacity)
-        windows, owners = lax.fori_loop(jnp.int32(0), passes, one_pass, (windows, owners))
+        state = one_pass(0, state) if schedule.overlapped else state
+        state = lax.fori_loop(jnp.int32(schedule.overlapped), passes, one_pass, state)
+    windows, owners = state
     rank, row = jnp.divmod(owners, max(route.rows, 1))
     senders = Senders(*(jnp.where(owners < 0, -1, x) for x in (rank + schedule.senders.start, row)))
     restored = [lax.bitcast_convert_type(w, x.dtype) for w, x in zip(windows, arrays, strict=True)]
     return restored, senders
 
 
-def _carrier(dtype: Any) -> Any:
-    floating = jnp.issubdtype(dtype, jnp.floating)
-    return jnp.dtype(f"uint{jnp.finfo(dtype).bits}") if floating else dtype
+def _sort_into_buckets(
+    route: Route, sender: jax.Array, ranks: jax.Array, slots: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The rows in order of their buckets, and where each bucket starts there and its size."""
+    schedule = route.schedule
+    buckets = math.prod(schedule.grid)
+    bucket = (ranks - schedule.receivers.start - sender) % schedule.ring
+    bucket = jnp.where(deliverable(route, ranks, slots), bucket, buckets)
+    counts = jnp.zeros(buckets, jnp.int32).at[bucket].add(1, mode="drop")
+    order = jnp.argsort(bucket, stable=True).astype(jnp.int32)
+    return order, jnp.cumsum(counts, dtype=jnp.int32) - counts, counts
+
+
+def _as_bits(x: jax.Array) -> jax.Array:
+    """Floats travel as integers: XLA's CPU back end would widen bfloat16 and alter NaN payloads."""
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        return lax.bitcast_convert_type(x, jnp.dtype(f"uint{jnp.finfo(x.dtype).bits}"))
+    return x
 
 
 def _agreed(passes: jax.Array) -> jax.Array:
@@ -104,13 +135,21 @@ def _agreed(passes: jax.Array) -> jax.Array:
 
 
 def _permute(schedule: Schedule, buckets: jax.Array) -> jax.Array:
-    """Sends bucket r of [rounds, capacity, ...] in round r, and joins what arrives."""
-    arrived = []
-    for number, bucket in enumerate(buckets):
-        pairs = schedule.pairs(number)
-        stays = all(source == destination for source, destination in pairs)
-        arrived.append(bucket if stays else lax.ppermute(bucket, schedule.axis_name, pairs))
-    return jnp.concatenate(arrived)
+    """Takes each of [buckets, capacity, ...] to its receiver, and joins the rows that arrive."""
+    count, capacity, *row = buckets.shape
+    grid = buckets.reshape(*schedule.grid, capacity, *row)
+    for hop in schedule.path:
+        grid = _hop(schedule.axis_name, hop, grid)
+    return grid.reshape(count * capacity, *row)
+
+
+def _hop(axis_name: Any, hop: Hop, grid: jax.Array) -> jax.Array:
+    parts = (lax.index_in_dim(grid, i, hop.axis) for i in range(len(hop.shifts)))
+    arrived = [
+        part if hop.stays(shift) else lax.ppermute(part, axis_name, hop.pairs(shift))
+        for part, shift in zip(parts, hop.shifts, strict=True)
+    ]
+    return jnp.concatenate(arrived, hop.axis)
 
 
 def _scatter_forward(route: Route, *operands: Any) -> tuple[Any, Senders]:
@@ -118,12 +157,13 @@ def _scatter_forward(route: Route, *operands: Any) -> tuple[Any, Senders]:
     return (windows, senders), senders
 
 
-def _scatter_backward(route: Route, senders: Senders, cotangents: Any) -> tuple[Any, None, None]:
-    d_windows, _ = cotangents
-    floats = {i: x for i, x in enumerate(d_windows) if x.dtype != jax.dtypes.float0}
-    d_rows, _ = scatter(Route(route.schedule.reversed(), route.slots, route.rows), floats, *senders)
-    add_copies = functools.partial(_add_copies, route.copies)
-    return [jax.tree.map(add_copies, d_rows.get(i)) for i in range(len(d_windows))], None, None
+def _scatter_backward(route: Route, senders: Senders, cotangents: Any) -> tuple[Any, ...]:
+    d_windows = [None if x.dtype == jax.dtypes.float0 else x for x in cotangents[0]]
+    back = Route(route.schedule.reversed(), route.slots, route.rows)
+    d_rows, _ = scatter(back, jax.tree.map(lambda x: x[route.filled_part()], d_windows), *senders)
+    d_arrays = jax.tree.map(lambda x: _add_copies(route.copies, x), d_rows)
+    d_before = jax.tree.map(lambda x: overwrite(route, x, senders, 0), d_windows)
+    return d_arrays, d_before, None, None
 
 
 def _add_copies(copies: int, rows: jax.Array) -> jax.Array:

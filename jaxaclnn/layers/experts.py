@@ -1,7 +1,8 @@
 """A whole mixture-of-experts layer, on one device or with the experts on other ranks."""
 
-from collections.abc import Callable, Hashable
-from typing import Any, TypeAlias
+import dataclasses
+from collections.abc import Hashable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,15 +10,14 @@ import jax.numpy as jnp
 from jaxaclnn import arguments
 from jaxaclnn.arguments import ArrayInput
 from jaxaclnn.errors import missing, require
-from jaxaclnn.exchange.api import attention_to_ffn, ffn_to_attention
-from jaxaclnn.exchange.combine import combine_slots
-from jaxaclnn.moe.api import grouped_matmul, grouped_matmul_finalize_routing
+from jaxaclnn.exchange.api import outward_schedule
+from jaxaclnn.layers.feed_forward import Activation, Experts, FeedForward, Weights, tokens_for
+from jaxaclnn.layers.round_trip import round_trip
+from jaxaclnn.moe.api import grouped_matmul_finalize_routing
 from jaxaclnn.moe.routing import checked_choices, gather_rows, route
-from jaxaclnn.moe.tiles import GroupedMatmulTiles
-from jaxaclnn.moe.weights import QuantizedWeights, checked, quantize_int8
-
-Weights: TypeAlias = QuantizedWeights | jax.Array
-Activation: TypeAlias = Callable[[jax.Array], jax.Array]
+from jaxaclnn.moe.vjp import Implementation
+from jaxaclnn.moe.weights import checked
+from jaxaclnn.numerics import ceil_div
 
 
 def swiglu(hidden: ArrayInput) -> jax.Array:
@@ -40,8 +40,9 @@ def expert_layer(
     up: Weights,
     down: Weights,
     *,
+    shared_experts: tuple[Weights, Weights] | None = None,
     activation: Activation = swiglu,
-    implementation: str | GroupedMatmulTiles | None = None,
+    implementation: Implementation = None,
 ) -> jax.Array:
     """Routes tokens, runs their experts and combines the results.
 
@@ -56,6 +57,8 @@ def expert_layer(
         routing_weights: floats [T, K].
         up: floats, `Int4Weights` or `Int8Weights` [e, H, 2 * I], or whatever `activation` takes.
         down: likewise, [e, I, H].
+        shared_experts: the `(up, down)` of S more experts, of any inner width and kind. Each adds
+            its result, unweighted, to every token but padding, whose choices are all -1.
         activation: maps float32 rows to rows, each by itself.
         implementation: as in `grouped_matmul`.
 
@@ -66,21 +69,24 @@ def expert_layer(
     >>> jaxaclnn.expert_layer(jnp.ones((1, 1)), [[0, 1]], [[0.5, 0.25]], up, down).tolist()
     [[12500.0]]
     """
-    x, ids, weights, up, down = _checked(x, expert_ids, routing_weights, up, down)
-    sizes, row_index, row_weights = route(ids, weights, num_experts=up.shape[0])
-    rows, scale = jax.tree.map(lambda tokens: gather_rows(tokens, row_index), _input_for(up, x))
-    hidden = grouped_matmul(rows, up, sizes, x_scale=scale, implementation=implementation)
-    rows, scale = _activate(activation, hidden, down, x.dtype)
+    routed, shared = _experts(up, down, shared_experts)
+    x, ids, weights = _tokens(x, expert_ids, routing_weights, routed)
+    network = FeedForward(activation, x.dtype, implementation)
+    sizes, row_index, row_weights = route(ids, weights, num_experts=routed.size)
+    rows = jax.tree.map(lambda tokens: gather_rows(tokens, row_index), tokens_for(routed.up, x))
+    hidden = network.hidden(routed, rows, sizes)
     out = grouped_matmul_finalize_routing(
-        rows,
-        down,
+        hidden.values,
+        routed.down,
         sizes,
         row_index,
         num_rows=len(x),
-        x_scale=scale,
+        x_scale=hidden.scale,
         routing_weights=row_weights,
         implementation=implementation,
     )
+    if shared is not None:
+        out = _add_shared(network, shared, x, (ids != -1).any(1, keepdims=True), out)
     return out.astype(x.dtype)
 
 
@@ -94,60 +100,88 @@ def disaggregated_expert_layer(
     axis_name: Hashable,
     num_experts: int,
     num_attention_ranks: int | None = None,
+    shared_experts: tuple[Weights, Weights] | None = None,
     activation: Activation = swiglu,
+    send_int8: bool = False,
+    micro_batches: int = 1,
     capacity: int | None = None,
-    implementation: str | GroupedMatmulTiles | None = None,
+    hops: int | None = None,
+    implementation: Implementation = None,
 ) -> jax.Array:
     """`expert_layer`, with tokens and experts on different ranks. Call it inside `shard_map`.
 
-    `up` and `down` are this rank's ceil(num_experts / FFN ranks) experts. An attention rank passes
-    arrays of the same shape, which are never read; an FFN rank's tokens are ignored and its
-    result is zeros. Tokens for quantized experts travel as int8. The other arguments are those of
-    `expert_layer` and `attention_to_ffn`.
+    An attention rank passes weights of the right shape, which it never reads; an FFN rank's tokens
+    are ignored and its result is zeros. A token's terms are added in the order that one device
+    adds them. Arguments not listed here are those of `expert_layer` and `attention_to_ffn`.
+
+    Args:
+        up: this rank's ceil(num_experts / FFN ranks) experts, like `down`.
+        shared_experts: the same on every FFN rank; the ranks take the tokens in turn.
+        send_int8: send tokens as int8 with a scale each, as from `quantize_int8`. Float experts
+            then see rounded tokens, and differentiating by `x` raises. If every `up` is quantized,
+            tokens travel so anyway, as it changes nothing.
+        micro_batches: the tokens travel in this many parts, none of which waits for another, so
+            the compiler may overlap one's exchange with another's experts.
+
+    Returns:
+        [T, H] in the type of `x`.
     """
-    x, ids, weights, up, down = _checked(x, expert_ids, routing_weights, up, down)
-    # One device adds a token's experts in ascending order; the same order gives the same bits.
-    order = jnp.argsort(ids, axis=1, stable=True)
-    ids, weights = (jnp.take_along_axis(choices, order, axis=1) for choices in (ids, weights))
-    ranks: dict[str, Any] = {
-        "axis_name": axis_name,
-        "num_attention_ranks": num_attention_ranks,
-        "capacity": capacity,
-    }
-    batch = attention_to_ffn(_input_for(up, x), ids, num_experts=num_experts, **ranks)
-    (rows, scale), sizes = batch.rows, batch.group_sizes
-    share = f"{len(sizes)}, one FFN rank's share of {num_experts}"
-    require(up.shape[0] == len(sizes), "up", f"{up.shape[0]} experts", share)
-    hidden = grouped_matmul(rows, up, sizes, x_scale=scale, implementation=implementation)
-    rows, scale = _activate(activation, hidden, down, x.dtype)
-    results = grouped_matmul(rows, down, sizes, x_scale=scale, implementation=implementation)
-    window = ffn_to_attention(results, batch.ranks, batch.slots, window_shape=ids.shape, **ranks)
-    return combine_slots(window.data, window.filled, weights).astype(x.dtype)
+    routed, shared = _experts(up, down, shared_experts)
+    x, ids, weights = _tokens(x, expert_ids, routing_weights, routed)
+    require(ids.shape[1], "expert_ids", f"shape {ids.shape}", "at least one choice a token")
+    num_experts = arguments.static_int("num_experts", num_experts, 1)
+    send_int8 = arguments.static_bool("send_int8", send_int8)
+    parts = min(arguments.static_int("micro_batches", micro_batches, 1), max(len(x), 1))
+    slots = ceil_div(len(x), parts) * (ids.shape[1] + (0 if shared is None else shared.size))
+    schedule = outward_schedule(axis_name, num_attention_ranks, capacity, hops, slots)
+    schedule = dataclasses.replace(schedule, overlapped=parts > 1)
+    share = ceil_div(num_experts, len(schedule.receivers))
+    expected = f"{share}, one FFN rank's share of {num_experts}"
+    require(routed.size == share, "up", f"{routed.size} experts", expected)
+    network = FeedForward(activation, x.dtype, implementation)
+    options: dict[str, Any] = {"num_experts": num_experts, "parts": parts}
+    return round_trip(
+        schedule, network, routed, shared, x, ids, weights, send_int8=send_int8, **options
+    )
 
 
-def _checked(
-    x: Any, expert_ids: Any, routing_weights: Any, up: Any, down: Any
-) -> tuple[jax.Array, jax.Array, jax.Array, Weights, Weights]:
-    up, down = checked("up", up), checked("down", down)
-    experts, width, _ = up.shape
-    require(down.shape[0] == experts, "down", f"{down.shape[0]} experts", f"up's {experts}")
+def _add_shared(
+    network: FeedForward, shared: Experts, x: jax.Array, live: jax.Array, out: jax.Array
+) -> jax.Array:
+    tokens = tokens_for(shared.up, jnp.where(live, x, 0))
+    rows = jax.tree.map(lambda part: jnp.concatenate([part] * shared.size), tokens)
+    results = network.results(shared, rows, jnp.full(shared.size, len(x), jnp.int32))
+    for term in results.reshape(shared.size, *out.shape):
+        out += jnp.where(live, term, 0)
+    return out
+
+
+def _experts(up: Any, down: Any, shared_experts: Any) -> tuple[Experts, Experts | None]:
+    routed = _pair("", up, down)
+    if shared_experts is None:
+        return routed, None
+    is_pair = isinstance(shared_experts, tuple | list) and len(shared_experts) == 2
+    require(is_pair, "shared_experts", type(shared_experts).__name__, "a pair (up, down)")
+    shared = _pair("shared_experts.", *shared_experts)
+    got, wanted = ((x.up.shape[1], x.down.shape[2]) for x in (shared, routed))
+    expected = f"the routed experts' {wanted}"
+    require(got == wanted, "shared_experts", f"input and output widths {got}", expected)
+    return routed, shared if shared.size else None
+
+
+def _pair(prefix: str, up: Any, down: Any) -> Experts:
+    experts = Experts(checked(f"{prefix}up", up), checked(f"{prefix}down", down), prefix)
+    count = experts.down.shape[0]
+    require(count == experts.size, f"{prefix}down", f"{count} experts", f"up's {experts.size}")
+    return experts
+
+
+def _tokens(
+    x: Any, expert_ids: Any, routing_weights: Any, experts: Experts
+) -> tuple[jax.Array, jax.Array, jax.Array]:
     x = arguments.array("x", x)
-    arguments.shape("x", x, tokens=None, width=width)
+    arguments.shape("x", x, tokens=None, width=experts.up.shape[1])
     ids, weights = checked_choices(expert_ids, routing_weights, len(x))
     if weights is None:
         raise missing("routing_weights", "floats shaped like expert_ids")
-    return x, ids, weights, up, down
-
-
-def _input_for(weights: Weights, x: jax.Array) -> tuple[jax.Array, jax.Array | None]:
-    """`x` and `x_scale` as a grouped matmul with these weights takes them."""
-    return quantize_int8(x) if isinstance(weights, QuantizedWeights) else (x, None)
-
-
-def _activate(
-    activation: Activation, hidden: jax.Array, down: Weights, dtype: Any
-) -> tuple[jax.Array, jax.Array | None]:
-    rows = activation(hidden)
-    expected = f"[experts, {rows.shape[-1]}, width], to take the activation's result"
-    require(down.shape[1] == rows.shape[-1], "down", f"shape {down.shape}", expected)
-    return _input_for(down, rows if isinstance(down, QuantizedWeights) else rows.astype(dtype))
+    return x, ids, weights

@@ -15,14 +15,16 @@ from tests.support import assert_close, assert_same_bits, mesh, on_ranks, refuse
 
 each_backend = pytest.mark.parametrize("backend", ["xla", "reference"])
 each_world = pytest.mark.parametrize(
-    ("world", "attention", "capacity", "backend"),
+    ("world", "attention", "capacity", "hops", "backend"),
     [
-        (8, 3, 1, "xla"),
-        (8, 6, None, "xla"),
-        (3, None, 2, "xla"),
-        (1, None, 99, "xla"),
-        (8, 3, None, "reference"),
-        (3, None, None, "reference"),
+        (8, 3, 1, None, "xla"),
+        (8, 6, None, None, "xla"),
+        (3, None, 2, None, "xla"),
+        (1, None, 99, None, "xla"),
+        (8, 3, 2, 2, "xla"),
+        (7, None, 1, 2, "xla"),
+        (8, 3, None, None, "reference"),
+        (3, None, None, None, "reference"),
     ],
 )
 
@@ -51,14 +53,16 @@ def winners(ranks, slots, attention, window):
 
 @each_world
 @given(seed=st.integers(0, 999), spread=st.integers(1, 9))
-def test_rows_return_bit_for_bit(world, attention, capacity, backend, seed, spread):
+def test_rows_return_bit_for_bit(world, attention, capacity, hops, backend, seed, spread):
     rng = np.random.default_rng(seed)
     x = rng.integers(0, 2**16, (world, 9, 3), np.uint16).view(jnp.bfloat16)
     if backend == "reference":  # its gather may rewrite the payloads of NaN, and flush subnormals
         x = rng.standard_normal(x.shape).astype(x.dtype)
     ranks, slots = rng.integers(-2, spread, (world, 9)), rng.integers(-1, 7, (world, 9))
-    send = compiled(ffn_to_attention, world, attention, capacity, backend, window_shape=(3, 2))
-    window = send(x, ranks, slots)
+    options = {"window_shape": (3, 2), "hops": hops}
+    window = compiled(ffn_to_attention, world, attention, capacity, backend, **options)(
+        x, ranks, slots
+    )
 
     owners, dropped = winners(ranks, slots, attention, 6)
     data, filled = np.zeros((world, 6, 3), x.dtype), np.zeros((world, 6), bool)
@@ -70,12 +74,12 @@ def test_rows_return_bit_for_bit(world, attention, capacity, backend, seed, spre
 
 @each_world
 @given(seed=st.integers(0, 999), spread=st.integers(1, 9))
-def test_tokens_arrive_sorted_by_expert(world, attention, capacity, backend, seed, spread):
+def test_tokens_arrive_sorted_by_expert(world, attention, capacity, hops, backend, seed, spread):
     rng = np.random.default_rng(seed)
     x = rng.integers(-128, 128, (world, 4, 3), np.int8), rng.random((world, 4), "f4")
     ids = rng.integers(-2 * (seed % 2), spread, (world, 4, 2))
-    batch = compiled(attention_to_ffn, world, attention, capacity, backend, num_experts=7)(x, ids)
-    batch = jax.device_get(batch)
+    send = compiled(attention_to_ffn, world, attention, capacity, backend, num_experts=7, hops=hops)
+    batch = jax.device_get(send(x, ids))
 
     senders, receivers = roles(world, attention)
     share = -(-7 // len(receivers))
@@ -112,6 +116,30 @@ def test_only_rows_that_arrive_get_a_gradient(backend, rng):
         want[source] = d_data[target] = rng.random(2)
     send = compiled(ffn_to_attention, 5, 2, 2, backend, window_shape=4)
     assert_same_bits(jax.vjp(lambda x: send(x, ranks, slots).data, x)[1](d_data), [want])
+
+
+@each_backend
+def test_writing_into_an_earlier_window(backend, rng):
+    ranks, slots = rng.integers(-1, 3, (5, 3)), rng.integers(0, 5, (5, 3))
+    x, old, d_data = (rng.random((5, rows, 2), "f4") for rows in (3, 4, 4))
+    was_filled = rng.random((5, 4)) < 0.5
+    data, filled, d_x, d_old = old.copy(), was_filled.copy(), np.zeros_like(x), d_data.copy()
+    for target, source in winners(ranks, slots, 2, 4)[0].items():
+        data[target], filled[target] = x[source], True
+        d_x[source], d_old[target] = d_data[target], 0
+
+    def step(x, old, ranks, slots, was_filled, d_data):
+        def send(x, old):
+            options = {"window": ({"rows": old}, was_filled), "window_shape": 4}
+            options |= {"num_attention_ranks": 2, "hops": 2, "implementation": backend}
+            window = ffn_to_attention({"rows": x}, ranks, slots, axis_name="ranks", **options)
+            return window.data["rows"], window.filled
+
+        data, pull_back, filled = jax.vjp(send, x, old, has_aux=True)
+        return data, filled, *pull_back(d_data)
+
+    got = on_ranks(step, 5)(x, old, ranks, slots, was_filled, d_data)
+    assert_same_bits(got, (data, filled, d_x, d_old))
 
 
 def round_trip(x, ids, weights, backend=None):
@@ -195,6 +223,11 @@ BACK = {"x": np.ones((3, 2), "f4"), "ranks": [0] * 3, "slots": [0, 1, 2], "windo
         (attention_to_ffn, "num_attention_ranks", 4),
         (attention_to_ffn, "axis_name", "other"),
         (ffn_to_attention, "capacity", 0),
+        (ffn_to_attention, "hops", 3),
+        (ffn_to_attention, "window", np.zeros((3, 1, 2), "f4")),
+        (ffn_to_attention, "window", (np.zeros((3, 1, 2), "f2"), np.zeros((3, 1), bool))),
+        (ffn_to_attention, "window", (np.zeros((3, 1, 3), "f4"), np.zeros((3, 1), bool))),
+        (ffn_to_attention, "window", (np.zeros((3, 1, 2), "f4"), np.zeros(3, bool))),
         (ffn_to_attention, "slots", [0]),
         (ffn_to_attention, "ranks", [0.0] * 3),
         (ffn_to_attention, "ranks", None),

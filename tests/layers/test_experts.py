@@ -3,12 +3,15 @@
 import functools
 
 import jax
+import jax.extend
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import P
 
-from jaxaclnn import disaggregated_expert_layer, expert_layer, quantize_int4
+from jaxaclnn import disaggregated_expert_layer, expert_layer, quantize_int4, quantize_int8, swiglu
 from tests.moe.oracle import SMALL_TILES
-from tests.support import assert_close, assert_trees_close, f64, on_ranks, refused
+from tests.support import assert_close, assert_trees_close, f64, mesh, on_ranks, refused
 
 layer = jax.jit(functools.partial(expert_layer, implementation=SMALL_TILES))
 
@@ -47,45 +50,197 @@ def test_float_experts_and_their_gradients(operands, rng):
         assert (f64(gradient) * step).sum() == pytest.approx(slope, rel=1e-4)
 
 
-def test_quantized_experts(operands):
-    def through_int8(row):
-        step = np.abs(f64(row)).max() / 127
-        return np.round(row / step) * step
+def through_int8(row):
+    step = np.abs(f64(row)).max() / 127
+    return np.round(row / step) * step
 
+
+def test_quantized_experts(operands):
     packed = [quantize_int4(w, group_size=8) for w in operands[3:]]
     want = formula(*operands[:3], *(w.dequantize() for w in packed), through_int8)
     assert_close(layer(*operands[:3], *packed), want)
 
 
-def split_layer(x, ids, weights, up, down):
-    """Two attention ranks and three FFN ranks, each given NaN or junk for the other's job."""
+def split_layer(x, ids, weights, up, down, shared_experts=None, split=(2, 3), **options):
+    """Attention ranks and FFN ranks, each given NaN or junk for the other's job."""
+    attention, ffn = split
 
     def spread(array, ranks, before, after):
-        parts = array.reshape(ranks, -1, *array.shape[1:])
         junk = np.nan if array.dtype.kind == "f" else 1
-        widths = [(before, after)] + [(0, 0)] * array.ndim
-        return jax.numpy.pad(parts, widths, constant_values=junk)
+        rest = [(0, 0)] * (array.ndim - 1)
+        parts = jnp.pad(array, [(0, -len(array) % ranks), *rest], constant_values=junk)
+        parts = parts.reshape(ranks, -1, *array.shape[1:])
+        return jnp.pad(parts, [(before, after), (0, 0), *rest], constant_values=junk)
 
-    tokens = jax.tree.map(lambda a: spread(a, 2, 0, 3), (x, ids, weights))
-    experts = jax.tree.map(lambda a: spread(a, 3, 2, 0), (up, down))
-    options = {"num_experts": 6, "num_attention_ranks": 2, "implementation": SMALL_TILES}
-    one_rank = functools.partial(disaggregated_expert_layer, axis_name="ranks", **options)
-    return on_ranks(one_rank, 5)(*tokens, *experts)[:2].reshape(x.shape)
+    tokens = jax.tree.map(lambda a: spread(a, attention, 0, ffn), (x, ids, weights))
+    experts = jax.tree.map(lambda a: spread(a, ffn, attention, 0), (up, down))
+    options |= {"num_experts": 6, "num_attention_ranks": attention, "implementation": SMALL_TILES}
+
+    def one_rank(*arrays):
+        return disaggregated_expert_layer(
+            *arrays, axis_name="ranks", shared_experts=shared_experts, **options
+        )
+
+    return on_ranks(one_rank, sum(split))(*tokens, *experts)[:attention].reshape(x.shape)
+
+
+@pytest.fixture
+def shared(rng):
+    return tuple(rng.standard_normal(s, "f4") / 2 for s in ((2, 16, 8), (2, 4, 16)))
+
+
+def with_shared(x, ids, weights, up, down, shared, squeeze=f64):
+    live = (ids != -1).any(1, keepdims=True)
+    everyone = np.where(live, np.arange(2), -1), np.ones((len(x), 2))
+    return formula(x, ids, weights, up, down, squeeze) + formula(x, *everyone, *shared)
 
 
 def test_split_quantized_experts_equal_one_device(operands):
     call = (*operands[:3], *(quantize_int4(w, group_size=8) for w in operands[3:]))
-    assert_close(split_layer(*call), layer(*call), 1e-6)
+    assert_close(jax.jit(split_layer)(*call), layer(*call), 1e-6)
 
 
-def test_split_float_experts_equal_one_device_gradients_too(operands):
+def test_split_float_experts_equal_one_device_gradients_too(operands, shared):
     x, ids, *rest = operands
+    ids[2] = 6, -7, 99  # no padding, so the shared experts still serve it
 
     def value_and_gradients(function):
-        total = jax.value_and_grad(lambda xs: (function(xs[0], ids, *xs[1:]) ** 2).sum())
-        return jax.jit(total)((x, *rest))
+        def loss(x, weights, up, down, shared):
+            out = function(x, ids, weights, up, down, shared_experts=shared)
+            return (out**2).sum(), out
 
-    assert_trees_close(value_and_gradients(split_layer), value_and_gradients(layer))
+        return jax.jit(jax.grad(loss, range(5), has_aux=True))(x, *rest, shared)
+
+    gradients, out = value_and_gradients(layer)
+    assert_close(out, with_shared(x, np.where(ids > 5, -2, ids), *rest, shared))
+    split = functools.partial(split_layer, split=(3, 4), capacity=2, hops=2)
+    assert_trees_close(value_and_gradients(split), (gradients, out))
+
+
+def test_quantized_experts_with_float_shared_ones_in_micro_batches(operands, shared):
+    packed = [quantize_int4(w, group_size=8) for w in operands[3:]]
+    want = with_shared(*operands[:3], *(w.dequantize() for w in packed), shared, through_int8)
+    split = functools.partial(split_layer, split=(4, 1), micro_batches=2, capacity=2)
+    assert_close(jax.jit(split)(*operands[:3], *packed, shared), want)
+
+
+def test_float_experts_on_tokens_sent_as_int8(operands):
+    x, *rest = operands
+    values, scale = map(f64, quantize_int8(x))
+    split = functools.partial(split_layer, split=(1, 2), send_int8=True)
+    assert_close(jax.jit(split)(*operands), formula(values * scale[:, None], *rest))
+    with pytest.raises(NotImplementedError, match="no gradient"):
+        jax.eval_shape(jax.grad(lambda x: split(x, *rest).sum()), x)
+
+
+def test_only_ffn_ranks_run_experts(operands):
+    ranks = []
+
+    def activation(hidden):
+        jax.debug.callback(lambda rank: ranks.append(int(rank)), jax.lax.axis_index("ranks"))
+        return swiglu(hidden)
+
+    traced = jax.jit(functools.partial(split_layer, activation=activation)).trace(*operands)
+    assert_close(traced.lower().compile()(*operands), formula(*operands))
+    jax.effects_barrier()
+    assert sorted(ranks) == [2, 3, 4]
+    steps = steps_of_a_rank(traced.jaxpr)
+    assert [step.primitive.name for step in steps if multiplies(step)] == ["cond"]
+
+
+def test_no_gradient_is_summed_in_a_branch_that_some_ranks_skip(operands, shared):
+    """Ranks that took the branch would wait for the others for ever."""
+
+    def loss(shared, gain):
+        activation = swiglu if gain is None else lambda hidden: gain * swiglu(hidden)
+        return split_layer(*operands, shared, activation=activation).sum()
+
+    for gain in (None, 2.0):
+        steps = list(nested(jax.make_jaxpr(jax.grad(loss, (0, 1)))(shared, gain).eqns))
+        branches = [step for step in steps if step.primitive.name == "cond"]
+        assert any(step.primitive.name.startswith("psum") for step in steps)
+        assert not any(step.primitive.name.startswith("psum") for step in nested(branches))
+
+
+def nested(steps):
+    for step in steps:
+        yield step
+        for inner in jax.extend.core.jaxprs_in_params(step.params):
+            yield from nested(inner.eqns)
+
+
+def steps_of_a_rank(program):
+    (mapped,) = (step for step in nested(program.eqns) if step.primitive.name == "shard_map")
+    return mapped.params["jaxpr"].eqns
+
+
+def multiplies(step):
+    return any(inner.primitive.name == "dot_general" for inner in nested([step]))
+
+
+def permutes(step):
+    return [inner for inner in nested([step]) if inner.primitive.name == "ppermute"]
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_a_micro_batchs_exchange_waits_for_no_other_ones_experts(operands, quantized):
+    packed = [jax.eval_shape(quantize_int4, w) if quantized else w for w in operands[3:]]
+    program = jax.make_jaxpr(functools.partial(split_layer, micro_batches=3))(
+        *operands[:3], *packed
+    )
+    steps = steps_of_a_rank(program)
+    needs, ancestors = {}, []
+    for number, step in enumerate(steps):
+        ancestors.append(set().union(*(needs.get(id(value), ()) for value in step.invars)))
+        needs |= {id(value): ancestors[number] | {number} for value in step.outvars}
+
+    experts = [number for number, step in enumerate(steps) if multiplies(step)]
+    exchanges = [number for number, step in enumerate(steps) if permutes(step)]
+    assert len(experts) == 3
+    for out, work, back in zip(exchanges[:3], experts, exchanges[3:], strict=True):
+        before = [ancestors[number] & {*experts, *exchanges} for number in (out, work, back)]
+        assert before == [set(), {out}, {out, work}]
+        assert any(sent.invars[0].aval.dtype == "i1" for sent in permutes(steps[out])) == quantized
+
+
+def test_every_rank_with_both_jobs_on_one_axis_of_two(operands):
+    options = {"axis_name": "ranks", "num_experts": 6, "implementation": SMALL_TILES}
+    tokens = P(("copies", "ranks"))
+    whole = jax.shard_map(
+        functools.partial(disaggregated_expert_layer, **options),
+        mesh=mesh(copies=2, ranks=3),
+        in_specs=(tokens,) * 3 + (P("ranks"),) * 2,
+        out_specs=tokens,
+    )
+    assert_close(jax.jit(whole)(*operands), formula(*operands))
+
+
+def test_no_tokens(operands, shared):
+    options = {"axis_name": "ranks", "num_experts": 6, "num_attention_ranks": 1, "micro_batches": 2}
+    empty = *(a[:0] for a in operands[:3]), *operands[3:]
+
+    def rows(_):
+        split = disaggregated_expert_layer(*empty, shared_experts=shared, **options)
+        return jnp.zeros(split.shape + layer(*empty, shared_experts=shared).shape)
+
+    assert jax.eval_shape(on_ranks(rows, 2), np.zeros(2)).shape == (2, 0, 16, 0, 16)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("micro_batches", 0),
+        ("send_int8", "yes"),
+        ("hops", 0),
+        ("shared_experts", np.ones((1, 16, 8))),
+        ("shared_experts", (np.ones((1, 15, 8)), np.ones((1, 4, 16)))),
+        ("shared_experts", (np.ones((1, 16, 8)), np.ones((2, 4, 16)))),
+        ("shared_experts", (np.ones((1, 16, 8)), np.ones((1, 5, 16)))),
+    ],
+)
+def test_refusals_of_the_split_layer(operands, name, value):
+    with refused(name):
+        jax.eval_shape(functools.partial(split_layer, **{name: value}), *operands)
 
 
 def test_refusals(operands):
