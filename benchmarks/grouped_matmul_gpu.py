@@ -35,7 +35,7 @@ PREFILL_TILES = (
     Tiles(64, "columns", depth=128, stages=5),
     Tiles(80, "rows", depth=128, stages=5),
 )
-PEER_BLOCKS = ((128, 128, 64), (64, 256, 64), (64, 128, 64))  # m, n and k
+PEER_BLOCKS = ((128, 128, 64), (64, 128, 64), (128, 64, 64))  # m, n and k
 
 
 def peer(block: tuple[int, int, int], x: Any, weights: Any, sizes: Any) -> jax.Array:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxaclnn import arguments
+from jaxaclnn import arguments, chips
 from jaxaclnn.arguments import ArrayInput
 from jaxaclnn.errors import require
 from jaxaclnn.moe.combine import sum_rows
@@ -102,7 +102,8 @@ def _gather_forward(tokens: int, x: jax.Array, row_index: jax.Array) -> tuple[ja
 
 def _gather_backward(tokens: int, row_index: jax.Array, d_rows: jax.Array) -> tuple[Any, None]:
     flat = d_rows.reshape(len(d_rows), math.prod(d_rows.shape[1:]))
-    add_up = functools.partial(sum_rows, tile_size=default_tiles().combine_rows)
+    tile_size = default_tiles(chips.traced_for(d_rows)).combine_rows
+    add_up = functools.partial(sum_rows, tile_size=tile_size)
     summed = map_under_vmap(add_up, flat, Combine(row_index, None, tokens))
     return summed.reshape(tokens, *d_rows.shape[1:]).astype(d_rows.dtype), None
 

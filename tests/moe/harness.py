@@ -20,7 +20,7 @@ from tests.moe import oracle
 from tests.moe.oracle import SMALL_TILES
 from tests.support import TRANSFORMATIONS, assert_close, assert_transforms, f64
 
-TPU_TILES = TpuGroupedMatmulTiles(rows=32, block_rows=64, depth=128)
+TPU_TILES = TpuGroupedMatmulTiles(rows=32, block_rows=64, depth=256, dot_depth=128)
 GPU_TILES = GpuGroupedMatmulTiles(rows=16, depth=128, stages=2, blocks=3)
 
 # A new back end joins the whole suite by joining one of these lists.

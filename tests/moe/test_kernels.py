@@ -40,7 +40,8 @@ def test_several_tiles_along_every_axis(backend, rng):
 
 @each_kernel
 @pytest.mark.parametrize(
-    ("size", "groups"), [(32, 11), (64, 5), (192, 3), (128, 3), (256, 2), (384, 2), (640, 1)]
+    ("size", "groups"),
+    [(32, 11), (64, 5), (192, 3), (128, 3), (256, 2), (384, 2), (640, 1), (768, 1)],
 )
 def test_scale_groups(backend, size, groups, rng):
     assert_both_matmuls(backend, rng, "int4", [5, 9], (17, size * groups, 24), groups, True)

@@ -44,17 +44,15 @@ def forward(problem: Problem, tiles: GpuGroupedMatmulTiles) -> jax.Array:
     geometry = replace(geometry, tiles=replace(tiles, blocks=min(tiles.blocks, most)))
     # At least a strip, because a store's shape is checked even if it never runs.
     shape = max(m, STRIP), operands.scale.shape[2]
-    rows = gpu.launch(
+    staging = geometry.tiles.blocks, WARPGROUPS, STRIP, geometry.columns
+    rows, _ = gpu.launch(
         functools.partial(_kernel, geometry, problem.combine is None),
         [schedule, operands],
         name="grouped_matmul",
-        out_shape=jax.ShapeDtypeStruct(shape, jnp.float32),
+        out_shape=[jax.ShapeDtypeStruct(x, jnp.float32) for x in (shape, staging)],
         grid={"block": geometry.tiles.blocks},
         warpgroups=WARPGROUPS + 1,
-        scratch_shapes=[
-            Ring.scratch(geometry),
-            plgpu.SMEM((WARPGROUPS, STRIP, geometry.columns), jnp.float32),
-        ],
+        scratch_shapes=[Ring.scratch(geometry)],
         interpret=tiles.interpret,
         reduction_scratch_bytes=0,
     )
@@ -95,8 +93,9 @@ def _operands(problem: Problem, geometry: Geometry) -> Operands:
         sums = problem.x.reshape(m, geometry.groups, -1).sum(-1, dtype=jnp.int32)
         spare_groups = max(k // geometry.size - geometry.groups, 0)
         x_sums = jnp.pad(sums.T.astype(jnp.float32), ((0, spare_groups), (0, rows - m)))
-    by_column = map(whole_columns, (weights.scale, weights.offset, problem.bias))
-    return Operands(x, _halfwords(weights), *by_column, jnp.pad(factors, (0, rows - m)), x_sums)
+    scale, offset, bias = map(whole_columns, (weights.scale, weights.offset, problem.bias))
+    factors = jnp.pad(factors, (0, rows - m))
+    return Operands(x, _halfwords(weights), scale, offset, bias, factors, x_sums)
 
 
 def _halfwords(weights: QuantizedWeights) -> jax.Array:
@@ -120,8 +119,8 @@ def _kernel(
     schedule: Schedule,
     operands: Operands,
     out_ref: Any,
-    ring: Ring,
     staging: Any,
+    ring: Ring,
 ) -> None:
     tiles, column_tiles = geometry.tiles, _column_tiles(geometry, operands)
 
@@ -131,8 +130,8 @@ def _kernel(
 
         def take(turn: jax.Array, slot: jax.Array) -> jax.Array:
             number = turn * tiles.blocks + block
-            fields = (schedule.row_tiles[lax.div(number, column_tiles), i] for i in range(4))
-            return body(Tile(*fields, lax.rem(number, column_tiles)), slot)
+            fields = [schedule.row_tiles[lax.div(number, column_tiles), i] for i in range(4)]
+            return body(Tile._make([*fields, lax.rem(number, column_tiles)]), slot)
 
         lax.fori_loop(0, pl.cdiv(total - block, tiles.blocks), take, jnp.int32(0))
 
@@ -146,8 +145,9 @@ def _kernel(
     def compute(tile: Tile, slot: jax.Array) -> jax.Array:
         share = Share(geometry, operands, ring, tile)
         strips, slot = product(share, slot)
+        own_staging = staging.at[lax.axis_index("block"), gpu.warpgroup()]
         for number, strip in enumerate(strips):
-            _store(share, share.rows(number), strip, out_ref, staging.at[gpu.warpgroup()])
+            _store(share, share.rows(number), strip, out_ref, own_staging)
         return slot
 
     @pl.when(gpu.warpgroup() == WARPGROUPS)
@@ -177,8 +177,8 @@ def _store(share: Share, rows: Any, strip: jax.Array, out_ref: Any, staging: Any
         out_ref[rows, share.columns] = strip
 
     @pl.when((high > low) & (high - low < STRIP))
-    def _() -> None:  # a store cannot be masked, but shared memory can be read by the row
-        plgpu.store(staging, strip, optimized=False)
+    def _() -> None:  # a store cannot be masked, so the strip is put aside and copied by the row
+        staging[...] = strip
 
         @pl.loop(low, high)
         def _(row: jax.Array) -> None:

@@ -58,7 +58,7 @@ def unpack(halfwords: jax.Array, planes: int, kept: range, interpret: bool) -> l
         return [(top << (8 - bits)).astype(jnp.int8) for top in tops]
 
     layout = plgpu.Layout.WGMMA_8BIT
-    result = plgpu.ShapeDtypeStruct(halfwords.shape, jnp.int8, layout)
+    result = plgpu.ShapeDtypeStruct(halfwords.shape, np.dtype("int8"), layout)
 
     @plgpu.inline_mgpu(arg_types=(plgpu.Layout.WGMMA,), return_type=[result] * planes)
     def regroup(_: Any, source: Any) -> list[Any]:
@@ -78,7 +78,8 @@ def unpack_registers(words: np.ndarray, planes: int, kept: range, do: Instructio
     result = np.empty((planes, len(pairs), 2), object)
     for slot, row in np.ndindex(len(pairs), 2):
         bits = (0xF0F0F0F0 if planes == 4 else 0xFFFFFFFF) if slot * _SLOT in kept else 0
-        parts = [do.select_bytes(*pairs[slot, :, row], picks) for picks in (0x6420, 0x7531)]
+        first, second = pairs[slot, :, row]
+        parts = [do.select_bytes(first, second, picks) for picks in (0x6420, 0x7531)]
         if planes == 4:
             parts = [part for four in parts for part in (do.shift_left(four, 4), four)]
         for plane, part in enumerate(parts):
@@ -92,7 +93,8 @@ def interleave(sums: Sequence[jax.Array], interpret: bool) -> list[jax.Array]:
     if interpret:
         return list(jnp.stack([plane.T for plane in sums], -1).reshape(strips, STRIP, -1))
 
-    result = plgpu.ShapeDtypeStruct((STRIP, planes * HALFWORDS), jnp.int32, strip_layout(planes))
+    shape = STRIP, planes * HALFWORDS
+    result = plgpu.ShapeDtypeStruct(shape, np.dtype("int32"), strip_layout(planes))
 
     @plgpu.inline_mgpu(arg_types=(plgpu.Layout.WGMMA,) * planes, return_type=[result] * strips)
     def regroup(_: Any, *sources: Any) -> list[Any]:
@@ -117,7 +119,7 @@ def _integer(bits: int) -> Any:
 
 
 def _word(value: int) -> Any:
-    return arith.constant(_integer(32), int(np.uint32(value).view(np.int32)))
+    return utils.c(int(np.uint32(value).view(np.int32)), _integer(32))
 
 
 def _each(function: Callable[[Any], Any], registers: np.ndarray) -> np.ndarray:

@@ -50,7 +50,7 @@ class Ring(NamedTuple):
         scales = [scale] * (1 + geometry.has_offset) if geometry.groups_per_stage else []
         copies = by_rows[1] * (1 + geometry.has_bias) + by_columns[1] * (1 + len(scales))
         # Not cut into tiles, which would make TMA want k and n in multiples of them.
-        swizzle = (plgpu.SwizzleTransform(2 * HALFWORDS),)
+        swizzle = (plgpu.SwizzleTransform(2 * HALFWORDS),)  # type: ignore[abstract]
         return cls(
             plgpu.SMEM((*by_columns, depth, HALFWORDS), jnp.int16, transforms=swizzle),
             gpu.swizzled((*by_rows, geometry.operand_rows, depth), jnp.int8, widest=CHUNK),

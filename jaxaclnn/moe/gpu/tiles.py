@@ -121,7 +121,7 @@ class Geometry:
         scales = self.groups_per_stage * (1 + self.has_offset) * self.columns * 4
         weights, x = self.depth * 2 * HALFWORDS + scales, self.depth * self.operand_rows
         stage = self.column_shares * weights + self.row_shares * x
-        return self.tiles.stages * stage + WARPGROUPS * STRIP * self.columns * 4 + 3072
+        return self.tiles.stages * stage + 3072  # barriers and alignment
 
     @property
     def sum_registers(self) -> int:

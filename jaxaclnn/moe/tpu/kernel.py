@@ -233,7 +233,7 @@ def _scaled_product(
 ) -> tuple[jax.Array, jax.Array]:
     """The tile's results, and which of its rows the combine keeps."""
     factors = rows.factors[tile, :]
-    return product(rows.x, tile, expert, tiles.depth) * factors[:, :1], factors[:, 1:] > 0
+    return product(rows.x, tile, expert, tiles) * factors[:, :1], factors[:, 1:] > 0
 
 
 def _clear(ref: Any) -> None:

@@ -11,7 +11,13 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from jaxaclnn.moe.tpu.tiles import LANES, MOST_UNROLLED_GROUPS, ROW_UNIT, groups_per_span
+from jaxaclnn.moe.tpu.tiles import (
+    LANES,
+    MOST_UNROLLED_GROUPS,
+    ROW_UNIT,
+    TpuGroupedMatmulTiles,
+    groups_per_span,
+)
 from jaxaclnn.numerics import round_up
 
 
@@ -24,10 +30,10 @@ class Expert(NamedTuple):
     bias: Any  # [1, columns] or None
 
 
-def product(x_ref: Any, rows: pl.Slice, expert: Expert, depth: int) -> jax.Array:
-    """float32 [rows, columns]. One step of the loop over k takes about `depth` of it."""
+def product(x_ref: Any, rows: pl.Slice, expert: Expert, tiles: TpuGroupedMatmulTiles) -> jax.Array:
+    """float32 [rows, columns]."""
     k, groups = x_ref.shape[1], expert.scale.shape[0]
-    size = k // groups
+    size, depth = k // groups, tiles.depth
 
     def operands(start: Any, length: int) -> tuple[jax.Array, jax.Array]:
         span = pl.ds(start if isinstance(start, int) else pl.multiple_of(start, LANES), length)
@@ -37,9 +43,10 @@ def product(x_ref: Any, rows: pl.Slice, expert: Expert, depth: int) -> jax.Array
         return x, expert.matrix[span, :]
 
     def sums(x: jax.Array, w: jax.Array) -> list[jax.Array]:
+        exact = _dot(x, w, tiles.dot_depth)
         if expert.offset is None:
-            return [_dot(x, w)]
-        return [_dot(x, w), x[: rows.size].astype(jnp.int32).sum(1, keepdims=True)]
+            return [exact]
+        return [exact, x[: rows.size].astype(jnp.int32).sum(1, keepdims=True)]
 
     def scaled(group: Any, exact: jax.Array, x_sums: jax.Array | None = None) -> jax.Array:
         if expert.bias is not None:
@@ -82,8 +89,12 @@ def _columns(stored: jax.Array) -> jax.Array:
     return pltpu.bitcast(stored.T, jnp.int4).astype(jnp.int8)
 
 
-def _dot(x: jax.Array, columns: jax.Array) -> jax.Array:
-    return lax.dot_general(x, columns, (((1,), (1,)), ((), ())), preferred_element_type=jnp.int32)
+def _dot(x: jax.Array, columns: jax.Array, depth: int) -> jax.Array:
+    def part(start: int) -> jax.Array:
+        pair = x[:, start : start + depth], columns[:, start : start + depth]
+        return lax.dot_general(*pair, (((1,), (1,)), ((), ())), preferred_element_type=jnp.int32)
+
+    return functools.reduce(operator.add, map(part, range(0, x.shape[1], depth)))
 
 
 def _isolate(x: jax.Array, w: jax.Array, start: int, stop: int) -> tuple[jax.Array, jax.Array]:

@@ -27,6 +27,7 @@ class TpuGroupedMatmulTiles:
         rows: the rows multiplied at once, a multiple of 32.
         block_rows: the rows fetched at once, a multiple of 32 and at least `rows`.
         depth: about how much of k one step of the inner loop takes, a multiple of 128.
+        dot_depth: how much of that goes into one dot, a multiple of 128.
         fuse_combine: sum the rows into their tokens in VMEM, which has to hold 8 KiB a token.
         interpret: run in Pallas' interpreter, on any device.
     """
@@ -34,11 +35,13 @@ class TpuGroupedMatmulTiles:
     rows: int = 128
     block_rows: int = 1024
     depth: int = 2048
+    dot_depth: int = 1024
     fuse_combine: bool = True
     interpret: bool = False
 
     def __post_init__(self) -> None:
-        for name, unit in (("rows", ROW_UNIT), ("block_rows", ROW_UNIT), ("depth", LANES)):
+        units = {"rows": ROW_UNIT, "block_rows": ROW_UNIT, "depth": LANES, "dot_depth": LANES}
+        for name, unit in units.items():
             size = arguments.static_int(name, getattr(self, name), 1)
             require(size % unit == 0, name, size, f"a multiple of {unit}")
         require(self.block_rows >= self.rows, "block_rows", self.block_rows, "at least `rows`")
@@ -54,11 +57,11 @@ def default_tiles(chip: Chip, problem: Problem) -> TpuGroupedMatmulTiles:
     m, experts = len(problem.x), problem.weights.shape[0]
     # With this many rows, multiplying takes as long as unpacking the weights beside it.
     balanced = 128 if chip.tpu in ("v5e", "v5p") else 256
+    # Found on the schedules. TPU7x sums in float32, which holds 1024 products of int8 exactly.
+    dot_depth = 128 if chip.tpu in ("v5e", "v5p") else 1024
     rows = min(balanced, round_up(2 * m // max(experts, 1) + 1, ROW_UNIT))
     block_rows = max(min(8 * rows, round_up(m, ROW_UNIT)), rows)
-    # TPU7x has no integer matrix unit, and float32 holds 1024 products of two int8 exactly.
-    depth = 1024 if chip.tpu == "7x" and not isinstance(problem.weights, Int4Weights) else 2048
-    fastest = TpuGroupedMatmulTiles(rows, block_rows, depth)
+    fastest = TpuGroupedMatmulTiles(rows, block_rows, dot_depth=dot_depth)
     shorter = replace(fastest, block_rows=rows)
     unfused = [replace(tiles, fuse_combine=False) for tiles in (fastest, shorter)]
     options = (fastest, shorter, *unfused)
@@ -99,8 +102,9 @@ def vmem_bytes(problem: Problem, tiles: TpuGroupedMatmulTiles) -> int:
     rows = tiles.block_rows * (k + 4 * LANES)
     combine = _fused(problem, tiles)
     out_rows = tiles.block_rows if combine is None else combine.num_rows
-    # The compiler may keep every unrolled group's products at once.
-    products = 4 * (6 + min(groups, MOST_UNROLLED_GROUPS)) * (tiles.rows + ROW_UNIT)
+    # The compiler may keep the products of every unrolled dot at once.
+    dots = max(min(groups, MOST_UNROLLED_GROUPS), min(k, tiles.depth) // tiles.dot_depth)
+    products = 4 * (6 + dots) * (tiles.rows + ROW_UNIT)
     spills = (products + 4 * min(k, tiles.depth)) * COLUMNS + 2**21
     return 2 * (matrix + scales + rows + round_up(out_rows, 8) * COLUMNS * 4) + spills
 
