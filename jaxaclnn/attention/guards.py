@@ -25,11 +25,18 @@ class RowTerms(NamedTuple):
 
 def spoil_result(result: Result, operands: Operands, ranges: Ranges) -> Result:
     """Puts NaN into the rows that saw a number that is not finite. `ranges` may be padded."""
-    query, key, value = map(_not_finite, operands[:3])
+    query = operands.query
     ranges = Ranges(*(x[: len(query)] for x in ranges))
-    sees_bad_key = jnp.repeat(_any_within(key | value, ranges), query.shape[1] // key.shape[1], 1)
-    spoiled = sees_bad_key | (query & (ranges.stop > ranges.start)[:, None])
+    bad_query = _not_finite(query) & (ranges.stop > ranges.start)[:, None]
+    spoiled = bad_query | sees_bad_key(operands, ranges)
     return Result(*(_spoil(x, spoiled) for x in result))
+
+
+def sees_bad_key(operands: Operands, ranges: Ranges) -> jax.Array:
+    """[rows, N]: whether a key or value in the row's range is not finite."""
+    query, key, value = operands[:3]
+    seen = _any_within(_not_finite(key) | _not_finite(value), ranges)
+    return jnp.repeat(seen, query.shape[1] // key.shape[1], 1)
 
 
 def row_terms(result: Result, d_out: jax.Array, d_lse: jax.Array) -> RowTerms:

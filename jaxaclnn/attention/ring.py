@@ -170,6 +170,9 @@ def _for_each_pair(
             keys = ring.piece((me - number) % ring.size, key_half, ring.keys)
             part = between(problem, ring.piece(me, half, ring.rows), keys)
             arrays = Operands(query[half], key[key_half], value[key_half], slopes=operands.slopes)
+            if ring.plan is not None and getattr(ring.plan.tiles, "interpret", False):
+                # An interpreter has each kernel wait for the same one on all other devices.
+                return body(part, arrays, half, key_half, state)
             start, stop = ranged.key_ranges(part, query.shape[1])
             visit = functools.partial(body, part, arrays, half, key_half)
             return lax.cond((stop > start).any(), visit, lambda state: state, state)

@@ -66,7 +66,7 @@ def backward(
     row_ranges = ranged.transposed(ranges, all_keys)
     terms = guards.row_terms(result, d_out, d_lse)
     streamed, types = _streamed(problem, operands, ranges, terms, d_out)
-    k, v = layout.by_head(key, all_keys), layout.by_head(value, all_keys)
+    k, v = layout.finite_by_head(key, all_keys), layout.finite_by_head(value, all_keys)
     words = ranged.key_words(problem, all_keys)
     # Each row's share of the slopes' gradient travels as one more feature of the query's.
     depth = round_up(size, 2 * SUBLANES)
@@ -111,8 +111,12 @@ def backward(
         vmem_limit_bytes=VMEM_LIMIT,
         interpret=tiles.interpret,
     )
+    # The barrier has XLA narrow the sums before it transposes them.
+    narrow = lax.optimization_barrier(
+        (d_query[:, :size, :total] * problem.scale).astype(query.dtype)
+    )
     grads = Operands(
-        (d_query[:, :size, :total] * problem.scale).astype(query.dtype).transpose(2, 0, 1),
+        narrow.transpose(2, 0, 1),
         layout.from_heads(d_key, key),
         layout.from_heads(d_value, value),
         slopes=d_query[:, depth, :total].T if height > depth else None,
@@ -129,36 +133,33 @@ def _streamed(
 ) -> tuple[_Rows, Any]:
     """Every row's arrays, and the tree of its vectors' types."""
     (total, heads, _), all_rows = d_out.shape, len(ranges.start)
-    d_out, lse, delta = _with_headroom(problem, operands.value, d_out, terms)
-    lse /= ranged.Scoring.of(problem, operands).factor
-    statistics = [jnp.pad(x.T, ((0, 0), (0, all_rows - total))) for x in (lse, delta)]
+    factor = _headroom(problem, operands.value, d_out)
+    lse = (terms.lse + jnp.log(factor)) / ranged.Scoring.of(problem, operands).factor
+    by_row = lse, terms.delta * factor, jnp.where(jnp.isinf(lse), 0, factor)
+    *statistics, factor = (jnp.pad(x.T, ((0, 0), (0, all_rows - total))) for x in by_row)
+    scaled = layout.finite_by_head(d_out, all_rows) * factor[..., None].astype(d_out.dtype)
     vectors = (*layout.row_vectors(problem, operands, ranges), *statistics)
     words = [lax.bitcast_convert_type(x, jnp.int32) for x in jax.tree.leaves(vectors)]
     stacked = jnp.stack([jnp.broadcast_to(x, (heads, all_rows)) for x in words], 1)
     stacked = jnp.pad(stacked, ((0, 0), (0, -len(words) % SUBLANES), (0, 0)))
-    matrices = (layout.by_head(x, all_rows) for x in (operands.query, d_out))
-    return _Rows(*matrices, stacked), jax.tree.map(lambda x: x.dtype, vectors)
+    query = layout.finite_by_head(operands.query, all_rows)
+    return _Rows(query, scaled, stacked), jax.tree.map(lambda x: x.dtype, vectors)
 
 
-def _with_headroom(
-    problem: Problem, value: jax.Array, d_out: jax.Array, terms: guards.RowTerms
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The cotangent, lse and delta, such that no row's product with any value overflows.
+def _headroom(problem: Problem, value: jax.Array, d_out: jax.Array) -> jax.Array:
+    """For each row, a power of two that keeps its cotangent's product with any value finite.
 
     A hidden pair then needs only its weight masked, not its gradient too, which costs a tenth of
-    the kernel's time. A row is scaled down and its weights up, by 1 unless numbers are huge.
+    the kernel's time. The row's weights are divided by it. It is 1 unless numbers are huge.
     """
-    d_out = jnp.where(jnp.isinf(terms.lse)[..., None], 0, d_out)
 
     def exponent(x: jax.Array, axis: int | None) -> jax.Array:
-        largest = jnp.abs(finite_or(x, 0)).max(axis).astype(jnp.float32)
-        return (lax.bitcast_convert_type(largest, jnp.int32) >> 23) - 126
+        return (lax.bitcast_convert_type(jnp.abs(x).max(axis), jnp.int32) >> 23) - 126
 
+    rows, values = d_out.astype(jnp.float32), finite_or(value.astype(jnp.float32), 0)
     spare = 126 - int(value.shape[2] / problem.keep_probability).bit_length()
-    excess = jnp.clip(exponent(d_out, 2) + exponent(value, None) - spare, 0, 126)
-    factor = lax.bitcast_convert_type((127 - excess) << 23, jnp.float32)
-    scaled = d_out * factor[..., None].astype(d_out.dtype)
-    return scaled, terms.lse + jnp.log(factor), terms.delta * factor
+    excess = jnp.clip(exponent(rows, 2) + exponent(values, None) - spare, 0, 126)
+    return lax.bitcast_convert_type((127 - excess) << 23, jnp.float32)
 
 
 def _kernel(

@@ -36,6 +36,13 @@ class _Keys(NamedTuple):
     word: Any  # [1, keys] for dropout, or None
 
 
+class _Ending(NamedTuple):
+    """What each row needs once it has seen all its keys."""
+
+    poison: Any  # NaN if one of them was not finite, else 0
+    sink: Any
+
+
 def forward(problem: Problem, operands: Operands, tiles: TpuAttentionTiles) -> Result:
     query, key, value = operands[:3]
     (total, heads, _), (rows, keys) = query.shape, tiles.forward
@@ -46,8 +53,11 @@ def forward(problem: Problem, operands: Operands, tiles: TpuAttentionTiles) -> R
     ranges = ranged.key_ranges(problem, all_rows)
     vectors = layout.row_vectors(problem, operands, ranges)
     sinks = ranged.sinks_of_rows(problem, operands, all_rows)
-    vectors, sinks = jax.tree.map(lambda x: x[:, None], (vectors, sinks))
-    q, k, v = (layout.by_head(*x) for x in ((query, all_rows), (key, all_keys), (value, all_keys)))
+    poison = jnp.where(guards.sees_bad_key(operands, ranges).T, jnp.nan, jnp.float32(0))
+    vectors, ending = jax.tree.map(lambda x: x[:, None], (vectors, _Ending(poison, sinks)))
+    # A row's numbers reach no other row, so the query needs neither zeros for NaN nor padding.
+    q = layout.by_head(query, max(total, rows))
+    k, v = layout.finite_by_head(key, all_keys), layout.finite_by_head(value, all_keys)
     words = ranged.key_words(problem, all_keys)
     streamed = _Keys(k.swapaxes(1, 2), v, None if words is None else words[None])
     (_, _, depth), width = k.shape, v.shape[2]
@@ -71,12 +81,12 @@ def forward(problem: Problem, operands: Operands, tiles: TpuAttentionTiles) -> R
             _kernel, _Settings(ranged.Scoring.of(problem, operands), group // together)
         ),
         [stream.runs(ranges, rows, keys)],
-        [q, vectors, sinks, streamed],
+        [q, vectors, ending, streamed],
         name="attention_forward",
-        out_shape=(jax.ShapeDtypeStruct((heads, all_rows, width), q.dtype), statistic, statistic),
+        out_shape=(jax.ShapeDtypeStruct((*q.shape[:2], width), q.dtype), statistic, statistic),
         grid=(heads // together, all_rows // rows),
         semantics=("parallel", "arbitrary"),
-        in_specs=[matrix(depth), *jax.tree.map(vector, (vectors, sinks)), stream.in_hbm(streamed)],
+        in_specs=[matrix(depth), *jax.tree.map(vector, (vectors, ending)), stream.in_hbm(streamed)],
         out_specs=(matrix(width), vector(statistic), vector(statistic)),
         scratch_shapes=[
             Result(*(pltpu.VMEM((together, rows, n), jnp.float32) for n in (width, LANES, LANES))),
@@ -89,10 +99,8 @@ def forward(problem: Problem, operands: Operands, tiles: TpuAttentionTiles) -> R
         vmem_limit_bytes=VMEM_LIMIT,
         interpret=tiles.interpret,
     )
-    result = Result(
-        out[:, :total, : value.shape[2]].swapaxes(0, 1), *(x[:, 0, :total].T for x in statistics)
-    )
-    return guards.spoil_result(result, operands, ranges)
+    row_max, row_sum = (x[:, 0, :total].T for x in statistics)
+    return Result(out[:, :total, : value.shape[2]].swapaxes(0, 1), row_max, row_sum)
 
 
 def _kernel(
@@ -100,7 +108,7 @@ def _kernel(
     runs: stream.Runs,
     q_ref: Any,
     vectors: Any,
-    sink_ref: Any,
+    ending: _Ending,
     streamed: _Keys,
     out_ref: Any,
     max_ref: Any,
@@ -138,7 +146,12 @@ def _kernel(
     @pl.loop(0, heads)
     def _(head: Any) -> None:
         top_score, total = state.row_max[head].T[:1], state.row_sum[head].T.sum(0, keepdims=True)
-        sink = None if sink_ref is None else sink_ref[head]
+        poison, sink = jax.tree.map(lambda ref: ref[head], ending)
+        # An infinite query can give scores of -inf, which would pass for hidden ones.
+        poison += (q_ref[head].astype(jnp.float32) * 0).T.sum(0, keepdims=True)
+        window = jax.tree.map(lambda ref: ref[0], vectors[0])
+        poison = jnp.where(window.is_empty(), 0, poison)
+        top_score, total = top_score + poison, total + poison
         max_ref[head], sum_ref[head], normaliser = settings.scoring.finish(top_score, total, sink)
         out = state.out[head] * widened(as_column(normaliser), out_ref.shape[2])
         out_ref[head] = out.astype(out_ref.dtype)

@@ -28,6 +28,9 @@ class Window(NamedTuple):
     def sees(self, key: jax.Array) -> jax.Array:
         return key + self.lead < self.end
 
+    def is_empty(self) -> jax.Array:
+        return self.end == _LOWEST
+
 
 def row_vectors(
     problem: Problem, operands: Operands, ranges: ranged.Ranges
@@ -38,9 +41,13 @@ def row_vectors(
 
 
 def by_head(x: jax.Array, tokens: int) -> jax.Array:
-    """[T, N, D] as finite [N, `tokens`, D], with D padded to whole lanes."""
-    padding = (0, tokens - len(x)), (0, 0), (0, round_up(x.shape[2], LANES) - x.shape[2])
-    return jnp.pad(finite_or(x, 0), padding).swapaxes(0, 1)
+    """[T, N, D] as [N, `tokens`, D], with D padded to whole lanes."""
+    padding = (0, 0), (0, tokens - len(x)), (0, round_up(x.shape[2], LANES) - x.shape[2])
+    return jnp.pad(x.swapaxes(0, 1), padding)
+
+
+def finite_by_head(x: jax.Array, tokens: int) -> jax.Array:
+    return finite_or(by_head(x, tokens), 0)  # in this order XLA makes one pass of the two
 
 
 def from_heads(x: jax.Array, like: jax.Array) -> jax.Array:
