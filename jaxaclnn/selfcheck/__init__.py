@@ -1,0 +1,1 @@
+"""`python -m jaxaclnn.selfcheck`: compares each back end of this machine with the reference."""
