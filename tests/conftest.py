@@ -1,7 +1,11 @@
+import os
+
 import jax
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
+
+from tests.ascend import harness as ascend
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
@@ -24,7 +28,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--all-kernels",
         action="store_true",
-        help="run every interpreted and compiled kernel test, not only those marked `sampled`",
+        help="run every interpreted, compiled and ascend test, not only those marked `sampled`",
     )
 
 
@@ -33,11 +37,45 @@ def pytest_collection_modifyitems(config, items):
         marks = {mark.name for mark in item.iter_markers()}
         if "interpreted" in marks and jax.__version_info__ < (0, 12):
             return False  # older interpreters lack instructions, and do not raise on a race
-        slow_kind = marks & {"interpreted", "compiled"}
+        slow_kind = marks & {"interpreted", "compiled", "ascend"}
         return not slow_kind or "sampled" in marks or config.getoption("--all-kernels")
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
     items[:] = filter(wanted, items)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call(pyfuncitem):
+    beyond = pyfuncitem.get_closest_marker("beyond_ascend")
+    if not beyond or not pyfuncitem.get_closest_marker("ascend"):
+        return (yield)
+    with pytest.raises(NotImplementedError, match=f"cannot run on 'ascend': .*{beyond.args[0]}"):
+        yield
+    return True
+
+
+@pytest.fixture(scope="session")
+def ascend_cache(tmp_path_factory):
+    """One directory for all of a run's workers, so that nothing is built twice."""
+    own = tmp_path_factory.getbasetemp()
+    return own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+
+@pytest.fixture(scope="session")
+def cann(ascend_cache):
+    return ascend.build_standin(ascend_cache)
+
+
+@pytest.fixture
+def standin(cann, ascend_cache):
+    with ascend.watched(cann, ascend_cache) as hooks:
+        yield hooks
+
+
+@pytest.fixture(autouse=True)
+def _on_ascend_if_marked(request):
+    if request.node.get_closest_marker("ascend"):
+        request.getfixturevalue("standin")
 
 
 @pytest.fixture

@@ -1,0 +1,93 @@
+"""Turns the CPU into an Ascend device whose CANN is the stand-in under standin/."""
+
+import contextlib
+import ctypes
+import fcntl
+import hashlib
+import os
+import shlex
+import subprocess
+from pathlib import Path
+
+import jax
+import pytest
+from jax._src import xla_bridge
+from jax._src.interpreters import mlir
+
+from jaxaclnn.ascend import plugin
+
+SOURCES = sorted(Path(__file__).with_name("standin").iterdir())
+LIBRARIES = ("libascendcl.so", "libnnopbase.so", "libopapi.so")
+COMPILER = shlex.split(os.environ.get("CXX", "c++"))
+
+# Joins a shared suite. `@pytest.mark.beyond_ascend(reason)` says that a case must be refused there.
+ASCEND = pytest.param("ascend", id="ascend", marks=pytest.mark.ascend)
+
+# Part of jit's cache key, so that neither platform is handed the other's programs.
+_world = jax.make_user_context(None)
+
+
+def build_standin(cache, *flags):
+    """A directory that holds the stand-in under the names of CANN's libraries."""
+    text = b"".join(source.read_bytes() for source in SOURCES) + repr(flags).encode()
+    folder = cache / f"standin-{hashlib.sha256(text).hexdigest()[:16]}"
+    folder.mkdir(exist_ok=True)
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder / LIBRARIES[-1]).exists():
+            # One unit, since the standard headers take most of the time.
+            unit = "".join(f'#include "{x}"\n' for x in SOURCES if x.suffix == ".cc")
+            command = [*COMPILER, "-std=c++17", "-O1", "-shared", "-fPIC", *flags, "-xc++", "-"]
+            command += ["-Wl,-Bsymbolic", "-o", folder / "standin.so"]
+            subprocess.run(command, input=unit, text=True, check=True)
+            for name in LIBRARIES:
+                (folder / name).symlink_to("standin.so")
+    return folder
+
+
+class Standin:
+    """The stand-in's hooks."""
+
+    def __init__(self, path):
+        self.library = ctypes.CDLL(str(path))
+        self.library.standin_calls.restype = self.library.standin_faults.restype = ctypes.c_char_p
+        self.fail_at = self.library.standin_fail_at
+
+    def calls(self):
+        """The operators that were planned since the last time."""
+        return self.library.standin_calls().decode().splitlines()
+
+    def faults(self):
+        """The leaks and misuses since the last time."""
+        return self.library.standin_faults().decode().splitlines()
+
+
+@contextlib.contextmanager
+def ascend_device(cann, cache, *, lowers_for="ascend", world="standin"):
+    """Reaches into JAX's private state, as only a real plugin could do otherwise."""
+    client = jax.devices("cpu")[0].client
+    with pytest.MonkeyPatch.context() as patch, _world(world):
+        patch.setitem(xla_bridge._backends, "ascend", client)
+        patch.setattr(type(client), "_raw_platform", property(lambda _: lowers_for))
+        patch.setattr(mlir, "_platforms_with_donation", [*mlir._platforms_with_donation, "ascend"])
+        patch.setenv("JAXACLNN_CANN_LIBRARY_DIR", str(cann))
+        patch.setenv("JAXACLNN_CACHE_DIR", str(cache))
+        yield patch
+
+
+@contextlib.contextmanager
+def watched(cann, cache):
+    """`ascend_device`, with its probes done, which fails if anything was leaked or misused."""
+    with ascend_device(cann, cache):
+        assert not any(plugin.obstacles().values()), plugin.obstacles()
+        standin = Standin(cann / LIBRARIES[0])
+        standin.calls()
+        try:
+            yield standin
+        finally:
+            standin.fail_at(0)
+            for array in jax.live_arrays():  # a call that is still running owns descriptors
+                with contextlib.suppress(jax.errors.JaxRuntimeError):
+                    array.block_until_ready()
+            faults = standin.faults()
+        assert not faults
