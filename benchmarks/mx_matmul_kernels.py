@@ -45,10 +45,8 @@ def gpu_peer(setting: tuple[int, int, str], acc: Any, a: Any, b: Any) -> jax.Arr
 
 TPU = Platform(
     "pallas_tpu",
-    [
-        jaxaclnn.TpuMXTiles(m, n, k)
-        for (m, n), k in itertools.product([(512, 1024), (1024, 1024), (1024, 2048)], [512, 1024])
-    ],
+    # All within the 64 MiB of VMEM of a v5p or 7x.
+    [jaxaclnn.TpuMXTiles(*x) for x in itertools.product([512, 1024], [1024, 2048], [512, 768])],
     tpu_peer,
     [(1024, 1024, 512), (512, 1024, 1024)],  # larger ones overflow the VMEM that it asks for
     None,

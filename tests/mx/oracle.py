@@ -40,9 +40,6 @@ def sizes(backend, k, m, n):
 
 def assert_transforms_on(backend, transformation, function, examples, wanted):
     gpu_interpreter = isinstance(backend, GpuMXTiles) and backend.interpret
-    if gpu_interpreter and transformation == "shard_map":
-        # On one device: the first of several to finish objects to the others' live barriers.
-        examples, wanted = examples[-1:], wanted[-1:]
     was_x64 = jax.config.jax_enable_x64
     if gpu_interpreter and transformation == "x64":
         jax.config.update("jax_enable_x64", True)  # its threads do not see a context manager

@@ -13,7 +13,7 @@ from jaxaclnn.mx.format import BLOCK, MXArray, bits_of, factor_of
 from jaxaclnn.mx.gpu import kernel
 from jaxaclnn.mx.gpu.tiles import ROWS, STEP, STRIP, GpuMXTiles, fitted
 from jaxaclnn.numerics import ceil_div, round_up
-from jaxaclnn.pallas.gpu import launch
+from jaxaclnn.pallas.gpu import launch, require_interpreter
 from jaxaclnn.transforms import varying_axes
 
 
@@ -27,6 +27,9 @@ def matmul_add(
 def _dots(tiles: GpuMXTiles, acc: jax.Array | None, lhs: MXArray, rhs: MXArray) -> jax.Array:
     m, n = lhs.shape[1], rhs.shape[1]
     rows, columns = round_up(m, ROWS), round_up(n, STRIP)
+    warpgroups = tiles.m // ROWS + 1
+    if tiles.interpret:
+        require_interpreter(warpgroups)
     operands = _operands(lhs, rhs, rows, columns)
     # Pallas refuses to update an array that varies over the axes of a `shard_map`.
     in_place = acc is not None and acc.shape == (rows, columns) and not varying_axes(acc)
@@ -35,7 +38,7 @@ def _dots(tiles: GpuMXTiles, acc: jax.Array | None, lhs: MXArray, rhs: MXArray) 
         functools.partial(kernel.body, tiles, lhs.elements.dtype, in_place),
         name="mx_matmul",
         grid={"row": ceil_div(m, tiles.m), "column": ceil_div(n, tiles.n)},
-        warpgroups=tiles.m // ROWS + 1,
+        warpgroups=warpgroups,
         scratch_shapes=[kernel.stages(tiles, rhs.elements.dtype)],
         interpret=tiles.interpret,
     )

@@ -29,7 +29,7 @@ def byte_of(pairs: jax.Array, which: int, *, interpret: bool) -> jax.Array:
         four = mosaic.utils.bitcast(picked, ir.VectorType.get((4,), byte))
         return mosaic.utils.vector_slice(four, slice(0, 2))
 
-    result = plgpu.ShapeDtypeStruct(pairs.shape, jnp.uint8, layout)
+    result = plgpu.ShapeDtypeStruct(pairs.shape, np.dtype(np.uint8), layout)
 
     @plgpu.inline_mgpu(arg_types=(layout,), return_type=result)
     def pick_all(_: Any, source: Any) -> Any:

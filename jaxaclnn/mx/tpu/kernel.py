@@ -22,7 +22,7 @@ from jaxaclnn.pallas.tpu import launch
 def matmul_add(
     acc: jax.Array | None, lhs: MXArray, rhs: MXArray, *, tiles: TpuMXTiles
 ) -> jax.Array:
-    dots = functools.partial(_dots, fitted(tiles, *lhs.shape, rhs.shape[1]))
+    dots = functools.partial(_dots, fitted(tiles, lhs.shape[0], lhs.shape[1], rhs.shape[1]))
     return extremes.exactly(dots, acc, lhs, rhs, cheap_loops=True)
 
 
