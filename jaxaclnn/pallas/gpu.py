@@ -58,8 +58,9 @@ def launch(
             interpret=_checking_interpreter() if interpret else None,
         )(*operands)
 
-    if interpret and jax.sharding.get_abstract_mesh().manual_axes:
-        outputs = _one_device_at_a_time(call, operands, out_shape)
+    x64 = jax.config.values["jax_enable_x64"]
+    if interpret and (x64 or jax.sharding.get_abstract_mesh().manual_axes):
+        outputs = _interpret_apart(call, operands, out_shape)
     else:
         outputs = call(*operands)
     # Mosaic GPU types its results as equal on all devices, whatever went in.
@@ -100,8 +101,12 @@ def require_interpreter(warpgroups: int) -> None:
         )
 
 
-def _one_device_at_a_time(call: Callable[..., Any], operands: Sequence[Any], out_shape: Any) -> Any:
-    """Under `shard_map` the interpreter's devices share its state, and upset each other's."""
+def _interpret_apart(call: Callable[..., Any], operands: Sequence[Any], out_shape: Any) -> Any:
+    """Runs `call` as a program of its own, for one device at a time and without x64.
+
+    Under `shard_map` the interpreter's devices share its state and upset each other's, and with
+    x64 on its threads disagree about the types of loop counters.
+    """
     leaves, tree = jax.tree.flatten(list(operands))
     refs = [place for place, x in enumerate(leaves) if isinstance(jax.typeof(x), AbstractRef)]
 
@@ -111,7 +116,7 @@ def _one_device_at_a_time(call: Callable[..., Any], operands: Sequence[Any], out
         return jax.tree.leaves(call(*tree.unflatten(own))), [jax.freeze(own[n]) for n in refs]
 
     def in_turn(*values: Any) -> Any:
-        with _INTERPRETER:
+        with _INTERPRETER, jax.enable_x64(False):
             results = jax.device_get(alone(*jax.device_get(values)))
             jax.effects_barrier()
         return results

@@ -68,7 +68,7 @@ def _load_run(memory: Memory, job: Job, size: int, head: jax.Array, slot: jax.Ar
 def _for_each_step(
     memory: Memory, job: Job, size: int, body: Callable[..., Any], carry: tuple[Any, jax.Array]
 ) -> tuple[Any, jax.Array]:
-    """Folds `body(streamed, first entry, edges to mask at, sums)`, which must leave no wgmma running."""
+    """Folds `body(streamed, first entry, edges to mask, sums)`. It must leave no wgmma running."""
     (ring,) = memory.streams
 
     def step(masked: bool, step: jax.Array, carry: tuple[Any, jax.Array]) -> tuple[Any, jax.Array]:

@@ -1,5 +1,6 @@
 """Blocks of values in a warpgroup's registers, laid out as wgmma leaves them."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +11,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxaclnn.attention.gpu.tiles import SHARE
+
+PERIOD = 8  # of every so many columns, a thread holds the same two neighbours
 
 
 def zeros(columns: int) -> jax.Array:
@@ -39,23 +42,29 @@ def row_numbers(columns: int) -> jax.Array:
     return plgpu.broadcasted_iota(jnp.int32, (SHARE, columns), 0, layout=plgpu.Layout.WGMMA)
 
 
+def sum_by_thread(values: jax.Array) -> jax.Array:
+    """[64, PERIOD] of partial sums of the rows, for which no thread needs another's values."""
+    parts = (values[:, first : first + PERIOD] for first in range(0, values.shape[1], PERIOD))
+    return functools.reduce(jnp.add, parts)
+
+
 def inside(edges: Sequence[jax.Array], first: jax.Array, columns: int) -> jax.Array:
     """Which columns, the first of them numbered `first`, are in their row's (start, stop).
 
-    A thread holds two neighbours out of every eight columns, and so at most 32 of a row. Their
-    answers are made at once as the bits of a word, which the GPU unpacks several at a time.
+    A thread holds at most 32 entries of a row. Their answers are made at once as the bits of a
+    word, which leaves one test for each in place of two comparisons.
     """
-    own_pair = column_numbers(8) & 6
+    own_pair = column_numbers(PERIOD) & 6
 
     def bits_below(edge: jax.Array) -> jax.Array:
-        reach = jnp.clip(along_rows(edge - first, 8) - own_pair, 0, columns)
+        reach = jnp.clip(along_rows(edge - first, PERIOD) - own_pair, 0, columns)
         pairs = reach >> 3
         # In two shifts, since one by 32 is undefined.
         return ((1 << pairs) << (pairs + jnp.minimum(reach & 7, 2))) - 1
 
     word = bits_below(edges[1]) & ~bits_below(edges[0])
-    word >>= column_numbers(8) & 1
-    return jnp.concatenate([word & (1 << 2 * pair) for pair in range(columns // 8)], 1) != 0
+    word >>= column_numbers(PERIOD) & 1
+    return jnp.concatenate([word & (1 << 2 * pair) for pair in range(columns // PERIOD)], 1) != 0
 
 
 def zero_outside(seen: jax.Array, values: jax.Array) -> jax.Array:

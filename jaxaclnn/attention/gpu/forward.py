@@ -16,7 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxaclnn.attention import scores
 from jaxaclnn.attention.gpu import blocks, pipeline
-from jaxaclnn.attention.gpu.blocks import along_rows
+from jaxaclnn.attention.gpu.blocks import PERIOD, along_rows
 from jaxaclnn.attention.gpu.pipeline import Arrays, Memory
 from jaxaclnn.attention.gpu.schedule import Job
 from jaxaclnn.attention.ranged import LOG2_E, Rows, Scoring
@@ -24,8 +24,8 @@ from jaxaclnn.attention.ranged import LOG2_E, Rows, Scoring
 
 class _Softmax(NamedTuple):
     weights: jax.Array  # of the latest step
-    top: jax.Array  # each row's largest score so far
-    total: jax.Array
+    top: jax.Array  # each row's largest logit so far, in bits
+    total: jax.Array  # of each row's weights, in parts that are added up at the end
     decay: jax.Array  # what the latest step did to the earlier weights
 
 
@@ -75,6 +75,7 @@ def _compute(
     keys, values, *_ = memory.streams
     query, key, value = kept["query"], keys.buffers["key"], values.buffers["value"]
     own = {n: pipeline.own_vector(x, job) for n, x in memory.inputs.items() if n in Rows._fields}
+    take_turn, pass_turn = pipeline.turns(memory)
     softmax = functools.partial(_softmax, scoring, memory, Rows(**own))
 
     def first_dots(accumulator: Any) -> tuple[jax.Array, jax.Array]:
@@ -88,7 +89,7 @@ def _compute(
         def mix(out_accumulator: Any, accumulator: Any) -> jax.Array:
             values.wait(last_slot)
             plgpu.wgmma(out_accumulator, last.weights, value.at[last_slot])
-            pipeline.pass_turn(memory)
+            pass_turn()
             return blocks.finished(accumulator, later=1)
 
         def overlapped(refs: tuple[Any, _Softmax]) -> None:
@@ -100,7 +101,7 @@ def _compute(
                 ref[...] = result
             wait_for_next_keys(step, slot)
 
-        pipeline.take_turn(memory)
+        take_turn()
         # `run_state` ends by waiting for every wgmma, and returns only what is in its refs.
         unset = last._replace(weights=blocks.zeros(size))
         out, state = pl.run_state(overlapped)((plgpu.ACC.init(out), unset))
@@ -117,7 +118,8 @@ def _compute(
     keys.wait(slot)
     dots, spoiled = blocks.during_dots(query, key.at[slot], first_dots)
     keys.release(slot)
-    state = softmax(dots, job.start_of(0, size), slot, blocks.row_constant(-jnp.inf), spoiled, True)
+    top, total = blocks.row_constant(-jnp.inf), along_rows(spoiled, PERIOD)
+    state = softmax(dots, job.start_of(0, size), slot, top, total, True)
     wait_for_next_keys(0, slot)
     carry = blocks.zeros(value.shape[2]), narrowed(state), slot
     clear = jnp.maximum(job.masked, 1)
@@ -154,13 +156,13 @@ def _softmax(
     scored = scoring.scores(dots, spread, first_key + blocks.column_numbers(size))
     if masked:
         scored = jnp.where(blocks.inside(rows[:2], first_key, size), scored, -jnp.inf)
-    top = jnp.maximum(last_top, scored.max(1))
     # Scaling the maximum apart leaves one fused multiply-add for each pair.
     to_bits = scoring.factor * LOG2_E
-    shift = scores.shift_for(top) * to_bits
+    top = jnp.maximum(last_top, scored.max(1) * to_bits)
+    shift = scores.shift_for(top)
     weights = jnp.exp2(scored * to_bits - along_rows(shift, size))
-    decay = jnp.where(top == last_top, 1, jnp.exp2(last_top * to_bits - shift))
-    total = total * decay + weights.sum(1)
+    decay = jnp.exp2(last_top - shift)
+    total = total * along_rows(decay, PERIOD) + blocks.sum_by_thread(weights)
     for words in memory.streams[2:]:
         words.wait(slot)
         key_word = blocks.along_columns(words.buffers["key_word"].at[slot])
@@ -171,7 +173,8 @@ def _softmax(
 
 def _store(scoring: Scoring, memory: Memory, job: Job, out: jax.Array, state: _Softmax) -> None:
     sink = pipeline.own_vector(memory.inputs["sink"], job) if "sink" in memory.inputs else None
-    row_max, row_sum, normaliser = scoring.finish(state.top, state.total, sink)
+    top_score = state.top * (1 / (scoring.factor * LOG2_E))
+    row_max, row_sum, normaliser = scoring.finish(top_score, state.total.sum(1), sink)
     pipeline.store_matrix(memory, "out", job, out * along_rows(normaliser, out.shape[1]))
     pipeline.store_vector(memory.outputs["row_max"], job, row_max + 0 * row_sum)  # NaN together
     pipeline.store_vector(memory.outputs["row_sum"], job, row_sum)

@@ -97,6 +97,8 @@ def run(
         pl.when(gpu.warpgroup() < WARPGROUPS)(lambda: _compute(kernel, jobs, memory))
         pl.when(gpu.warpgroup() == WARPGROUPS)(lambda: _load(kernel, jobs, memory))
 
+    if tiles.interpret:
+        gpu.require_interpreter(WARPGROUPS + 1)
     (results,) = gpu.launch(
         body,
         [jobs, inputs],
@@ -138,13 +140,10 @@ def store_matrix(memory: Memory, name: str, job: Job, values: jax.Array) -> None
         plgpu.copy_smem_to_gmem(strip, output.at[own_entries(job), job.head, pl.ds(start, width)])
 
 
-def take_turn(memory: Memory) -> None:
-    """Waits until the other warpgroup has issued its matmuls, so that softmax overlaps them."""
-    plgpu.barrier_wait(memory.turns.at[gpu.warpgroup()])
-
-
-def pass_turn(memory: Memory) -> None:
-    plgpu.barrier_arrive(memory.turns.at[1 - gpu.warpgroup()])
+def turns(memory: Memory) -> tuple[Callable[[], None], Callable[[], None]]:
+    """Functions that take and pass the turn to start matmuls, so that the warpgroups alternate."""
+    own, other = memory.turns.at[gpu.warpgroup()], memory.turns.at[1 - gpu.warpgroup()]
+    return lambda: plgpu.barrier_wait(own), lambda: plgpu.barrier_arrive(other)
 
 
 def _load(kernel: Kernel, jobs: Any, memory: Memory) -> None:
@@ -163,7 +162,7 @@ def _compute(kernel: Kernel, jobs: Any, memory: Memory) -> None:
         for slot in range(ring.slots):
             plgpu.barrier_arrive(ring.released.at[slot])
     if kernel.takes_turns:
-        pl.when(gpu.warpgroup() == 1)(lambda: pass_turn(memory))
+        pl.when(gpu.warpgroup() == 1)(lambda: plgpu.barrier_arrive(memory.turns.at[0]))
 
     def compute_job(job: Job, kept_slot: jax.Array, slot: jax.Array) -> jax.Array:
         memory.kept.wait(kept_slot)

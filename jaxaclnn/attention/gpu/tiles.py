@@ -53,7 +53,7 @@ class GpuAttentionTiles:
             require(size in _STEPS, name, size, "32, 64 or 128")
             object.__setattr__(self, name, size)
         object.__setattr__(self, "stages", arguments.static_int("stages", self.stages, 2, 8))
-        object.__setattr__(self, "blocks", arguments.static_int("blocks", self.blocks, 1))
+        object.__setattr__(self, "blocks", arguments.static_int("blocks", self.blocks, 1, 2**15))
         arguments.static_bool("interpret", self.interpret)
 
 
