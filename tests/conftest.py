@@ -37,6 +37,8 @@ def pytest_collection_modifyitems(config, items):
         marks = {mark.name for mark in item.iter_markers()}
         if "interpreted" in marks and jax.__version_info__ < (0, 12):
             return False  # older interpreters lack instructions, and do not raise on a race
+        if "ascend" in marks and marks & {"sampled_on_ascend", "beyond_ascend"}:
+            return True
         slow_kind = marks & {"interpreted", "compiled", "ascend"}
         return not slow_kind or "sampled" in marks or config.getoption("--all-kernels")
 

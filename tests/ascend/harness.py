@@ -23,6 +23,17 @@ COMPILER = shlex.split(os.environ.get("CXX", "c++"))
 # Joins a shared suite. `@pytest.mark.beyond_ascend(reason)` says that a case must be refused there.
 ASCEND = pytest.param("ascend", id="ascend", marks=pytest.mark.ascend)
 
+
+def beyond(reason, *values):
+    """A test's parameters that the Ascend back end must refuse."""
+    return pytest.param(*values, marks=pytest.mark.beyond_ascend(reason))
+
+
+def with_samples(values, *sampled):
+    """A test's parameters, of which `sampled` run on Ascend without --all-kernels too."""
+    return [pytest.param(x, marks=[pytest.mark.sampled_on_ascend] * (x in sampled)) for x in values]
+
+
 # Part of jit's cache key, so that neither platform is handed the other's programs.
 _world = jax.make_user_context(None)
 

@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxaclnn import aclnn, varlen_attention
+from jaxaclnn import aclnn, ring_attention, varlen_attention
 from tests.aclnn.attention_oracle import vendor
 from tests.attention import oracle
 from tests.attention.harness import expected, run
 from tests.attention.oracle import draw, offsets
-from tests.support import assert_trees_close
+from tests.support import assert_trees_close, mesh
 
 pytestmark = pytest.mark.ascend
 LENGTHS = st.lists(st.sampled_from([0, 1, 2, 5, 5, 9]), min_size=4, max_size=4)
@@ -53,7 +53,7 @@ CUT = {
 
 @pytest.mark.parametrize(
     "case",
-    [pytest.param(x, marks=[pytest.mark.sampled] * (x in ("prefix_top_left",))) for x in CUT],
+    [pytest.param(x, marks=[pytest.mark.sampled] * (x == "prefix_top_left")) for x in CUT],
 )
 @given(q_lengths=LENGTHS, kv_lengths=LENGTHS)
 def test_sequences_that_must_be_cut_or_sent_apart_keep_their_slopes(case, q_lengths, kv_lengths):
@@ -61,6 +61,36 @@ def test_sequences_that_must_be_cut_or_sent_apart_keep_their_slopes(case, q_leng
     arrays = draw(np.random.default_rng(0), q_lengths, kv_lengths, rows=(37, 38))
     call = (*arrays, offsets(q_lengths), offsets(kv_lengths))
     assert_trees_close(run("ascend", *call, **options), expected(oracle.native(*call, **options)))
+
+
+@functools.cache
+def on_ring(**options):
+    def step(q, k, v, dy, *cu):
+        call = {"axis_name": "tokens", "alibi_slopes": SLOPES, "implementation": "ascend"}
+        out, pull_back = jax.vjp(lambda *xs: ring_attention(*xs, *cu, **call, **options), q, k, v)
+        return out, *pull_back(dy)
+
+    specs = {"in_specs": (jax.P("tokens"),) * 4 + (jax.P(),) * 2, "out_specs": jax.P("tokens")}
+    return jax.jit(jax.shard_map(step, mesh=mesh(tokens=2), **specs))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"is_causal": True, "align": "bottom_right"},
+        {"local_window_size": (4, 2), "align": "top_left"},
+        pytest.param(
+            {"is_causal": True, "align": "top_left", "prefix_lengths": (1, 2, 3, 4)},
+            marks=pytest.mark.beyond_ascend("round a ring"),
+        ),
+    ],
+    ids=["causal", "window", "prefix"],
+)
+def test_stretches_of_sequences_round_a_ring(options, rng):
+    for lengths in rng.choice([0, 1, 5, 9], (20, 2, 4)).tolist():
+        call = (*draw(rng, *lengths, rows=(38, 36)), *map(offsets, lengths))
+        got, want = on_ring(**options)(*call), oracle.native(*call, alibi_slopes=SLOPES, **options)
+        assert_trees_close(got, (want.out, want.dq, want.dk, want.dv))
 
 
 @functools.partial(jax.jit, static_argnums=0)
