@@ -63,7 +63,8 @@ def kernels_in(compiled: Any) -> set[str]:
     calls = re.findall(
         r'(?m)^.*custom_call_target="(?:tpu_custom|mosaic_gpu).*', compiled.as_text()
     )
-    return {name for call in calls for name in re.findall(r"jaxaclnn_([a-z_]*[a-z])", call)}
+    names = re.findall(r"jaxaclnn_([a-z_]*[a-z])", "\n".join(calls))
+    return {name.partition("_mosaic_gpu")[0] for name in names}
 
 
 def _use_packaged_ptxas() -> None:

@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxaclnn import arguments, dispatch
+from jaxaclnn import arguments, dispatch, sharding
 from jaxaclnn.arguments import ArrayInput
 from jaxaclnn.dispatch import Backend, Plan, Request
 from jaxaclnn.errors import require
-from jaxaclnn.mx import ascend
+from jaxaclnn.mx import ascend, shards
 from jaxaclnn.mx.format import MXArray, checked
 from jaxaclnn.mx.gpu import tiles as gpu
 from jaxaclnn.mx.tpu import tiles as tpu
@@ -58,6 +58,8 @@ def mx_matmul_add(
 @jax.jit(static_argnums=0)
 def matmul_add(wish: Request, acc: jax.Array | None, lhs: MXArray, rhs: MXArray) -> jax.Array:
     """Runs checked arguments. Without `acc`, no zeros are written only to be read back."""
+    if sharding.is_explicit((acc, lhs, rhs)):
+        return shards.on_each_shard(functools.partial(matmul_add, wish), acc, lhs, rhs)
     plan = dispatch.choose(wish, BACKENDS, acc, lhs, rhs)
     if 0 in (*lhs.shape, *rhs.shape):
         shape = lhs.shape[1], rhs.shape[1]

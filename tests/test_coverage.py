@@ -1,0 +1,131 @@
+"""Holds the manual's table of back ends against features true."""
+
+import functools
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxaclnn
+from jaxaclnn import aclnn, chips, dispatch
+from tests.support import on_ranks
+
+PAGE = (Path(__file__).parents[1] / "docs/backends.md").read_text()
+HEADER, _, *ROWS = (
+    [cell.strip(" `") for cell in line.strip("|").split("|")]
+    for line in PAGE.split("## What each back end takes")[1].split("##")[0].splitlines()
+    if line.startswith("|")
+)
+CHIPS = {"pallas_tpu": chips.V5E, "pallas_gpu": chips.H100, "ascend": chips.Chip("cpu")}
+
+
+def native(dtype=jnp.bfloat16, key_heads=2, widths=(64, 64), **options):
+    sizes = (2, widths[0]), (key_heads, widths[0]), (key_heads, widths[1])
+    arrays = (np.ones((8, *size), dtype) for size in sizes)
+    return functools.partial(jaxaclnn.varlen_attention, *arrays, [0, 8], **options)
+
+
+def vendor(**options):
+    x, ends = np.ones((8, 2, 64), jnp.bfloat16), {"actual_seq_qlen": [8], "actual_seq_kvlen": [8]}
+    return functools.partial(aclnn.flash_attention_varlen_score_v2, x, x, x, **ends, **options)
+
+
+def sparse_mode(mode):
+    mask = np.zeros((3072 if mode == 6 else 2048, 2048), bool)
+    prefix = [3] if mode == 6 else None
+    return vendor(sparse_mode=mode, atten_mask=mask, prefix=prefix, pre_tokens=8, next_tokens=0)
+
+
+def ring(implementation):
+    def shard(x):
+        call = {"axis_name": "ranks", "implementation": implementation}
+        return jaxaclnn.ring_attention(x, x, x, [0, 8], **call)
+
+    return on_ranks(shard, 1)(np.ones((1, 8, 2, 64), jnp.bfloat16))
+
+
+def grouped(kind="int4", group=None, offset=False, k=2048, n=7168):
+    scale = np.ones((1, k // (group or k), n), "f4")
+    factors = scale, scale if offset else None
+    weights = {
+        "int4": lambda: jaxaclnn.Int4Weights(np.zeros((1, k, -(-n // 8)), "i4"), *factors),
+        "int8": lambda: jaxaclnn.Int8Weights(np.zeros((1, k, n), "i1"), *factors),
+        "float": lambda: np.zeros((1, k, n), jnp.bfloat16),
+    }[kind]()
+    x = np.ones((4, k), jnp.bfloat16 if kind == "float" else "i1")
+    finalize = jaxaclnn.grouped_matmul_finalize_routing
+    return functools.partial(finalize, x, weights, [4], [0, 1, 2, 3], num_rows=4)
+
+
+def mx(dtype=jnp.float8_e4m3fn, k=64, n=128):
+    x = jaxaclnn.MXArray(np.ones((k, n), dtype), np.ones((-(-k // 32), n), "u1"))
+    return functools.partial(jaxaclnn.mx_matmul_add, np.ones((n, n), "f4"), x, x)
+
+
+SLOPES, TABLE = np.ones(2, "f4"), np.ones((1, 1, 8, 8), "f4")
+CALLS = {
+    "bfloat16": lambda: [native()],
+    "float16": lambda: [native(jnp.float16)],
+    "float32": lambda: [native(jnp.float32)],
+    "causal": lambda: [native(is_causal=True)],
+    "window": lambda: [native(local_window_size=(2, 1))],
+    "prefix": lambda: [native(is_causal=True, prefix_lengths=[3])],
+    "sparse modes 2, 3, 4, 6, 7 and 8": lambda: map(sparse_mode, (2, 3, 4, 6, 7, 8)),
+    "grouped-query heads": lambda: [native(key_heads=1)],
+    "head sizes up to 256": lambda: [native(widths=x) for x in ((59, 59), (192, 128), (256, 256))],
+    "head sizes up to 768": lambda: [native(widths=(768, 768))],
+    "values wider than keys": lambda: [native(widths=(64, 128))],
+    "ALiBi, both forms": lambda: [
+        native(alibi_slopes=SLOPES),
+        vendor(real_shift=SLOPES, pse_type=3),
+    ],
+    "soft cap": lambda: [native(logit_softcap=5.0)],
+    "sinks": lambda: [native(sinks=SLOPES)],
+    "keyed dropout": lambda: [native(dropout_rate=0.1, dropout_key=jax.random.key(0))],
+    "dense mask": lambda: [native(mask=TABLE > 0)],
+    "dense bias": lambda: [native(bias=TABLE)],
+    "CANN's drop mask": lambda: [vendor(drop_mask=np.ones(16, "u1"), keep_prob=0.5)],
+    "ring_attention": lambda: [ring],
+    "int4 weights": lambda: [grouped()],
+    "int8 weights": lambda: [grouped("int8")],
+    "float weights": lambda: [grouped("float")],
+    "scale groups of 32, 64 or 128": lambda: [grouped(group=size) for size in (32, 64, 128)],
+    "scale groups of 16": lambda: [grouped(group=16)],
+    "offsets": lambda: [grouped(offset=True)],
+    "any k and n": lambda: [grouped(k=70, n=19)],
+    "E4M3 and E5M2": lambda: [mx(), mx(jnp.float8_e5m2)],
+    "any k, m and n": lambda: [mx(k=70, n=3)],
+}
+
+
+class Chosen(Exception):
+    """Ends a call at the dispatch, before any kernel is traced."""
+
+
+def chosen(call, implementation):
+    with pytest.raises((Chosen, NotImplementedError)) as caught:
+        call(implementation=implementation)
+    return caught.value.args[0].backend if caught.type is Chosen else None
+
+
+def test_the_table_has_these_rows_and_columns():
+    assert [row[1] for row in ROWS] == list(CALLS) and HEADER[2:] == list(CHIPS)
+
+
+@pytest.mark.parametrize("backend", CHIPS)
+def test_a_back_end_takes_what_the_table_says(backend, monkeypatch):
+    def stop(choice):
+        raise Chosen(choice)
+
+    monkeypatch.setattr(dispatch, "record", stop)
+    monkeypatch.setattr(chips, "traced_for", lambda *_: CHIPS[backend])
+    jax.clear_caches()
+    too_old = backend != "ascend" and jax.__version_info__ < dispatch.KERNELS_NEED_JAX
+    for row in ROWS:
+        takes = {"yes": not too_old, "no": False}[row[HEADER.index(backend)]]
+        for call in CALLS[row[1]]():
+            assert chosen(call, backend) == (backend if takes else None), row
+            if backend != "ascend":
+                assert chosen(call, None) == (backend if takes else "xla"), row
