@@ -210,14 +210,14 @@ def _window(window: Any, x: Any, shape: tuple[int, ...]) -> tuple[Any, jax.Array
         return held
 
     data, filled = window_parts(window, "(data, filled)")
-    leaves, structure = jax.tree.flatten(x)
+    structure: Any = jax.tree.structure(x)
     try:
         held = structure.flatten_up_to(data)
     except ValueError:
         raise invalid("window.data", jax.tree.structure(data), f"x's {structure}") from None
     filled = arguments.booleans("window.filled", filled)
     require(filled.shape == shape, "window.filled", f"shape {filled.shape}", f"shape {shape}")
-    return jax.tree.unflatten(structure, map(check, leaves, held)), filled.astype(bool)
+    return structure.unflatten(map(check, jax.tree.leaves(x), held)), filled.astype(bool)
 
 
 def _rows(x: Any, rows: int, source: str) -> Any:

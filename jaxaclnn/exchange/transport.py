@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxaclnn import chips
 from jaxaclnn.exchange.schedule import Hop, Schedule
 from jaxaclnn.transforms import full, vary, varying_axes
 
@@ -77,7 +78,7 @@ def _move(
     capacity = min(schedule.capacity, route.rows)
     sender = lax.axis_index(schedule.axis_name) - schedule.senders.start
     order, first, counts = _sort_into_buckets(route, sender, ranks, slots)
-    payloads = list(map(_as_bits, arrays))
+    payloads = [x if _gathers_exactly(x) else _as_bits(x) for x in arrays]
 
     def one_pass(number: Any, state: Any) -> Any:
         windows, owners = state
@@ -90,11 +91,9 @@ def _move(
         owners = owners.at[slot].max(claim, mode="drop")
         won = owners.at[slot].get(mode="clip") == claim
         target = route.filled_part(jnp.where(won, slot, route.slots))
-        windows = [
-            window.at[target].set(_permute(schedule, x[rows // route.copies]), mode="drop")
-            for window, x in zip(windows, payloads, strict=True)
-        ]
-        return windows, owners
+        arrived = (_permute(schedule, _as_bits(x[rows // route.copies])) for x in payloads)
+        pairs = zip(windows, arrived, strict=True)
+        return [window.at[target].set(new, mode="drop") for window, new in pairs], owners
 
     state = list(map(_as_bits, windows)), full((route.slots,), -1, jnp.int32, like=ranks)
     if route.rows and route.slots:
@@ -126,6 +125,15 @@ def _as_bits(x: jax.Array) -> jax.Array:
     if jnp.issubdtype(x.dtype, jnp.floating):
         return lax.bitcast_convert_type(x, jnp.dtype(f"uint{jnp.finfo(x.dtype).bits}"))
     return x
+
+
+def _gathers_exactly(x: jax.Array) -> bool:
+    """Whether XLA is known to gather these floats without widening them.
+
+    Only the rows sent then need a bitcast, which is a copy, and most rows are usually padding.
+    """
+    bfloat16 = (jnp.bfloat16,) if jax.__version_info__ >= (0, 11, 2) else ()
+    return chips.traced_for(x).is_cpu and x.dtype in (jnp.float32, jnp.float16, *bfloat16)
 
 
 def _agreed(passes: jax.Array) -> jax.Array:

@@ -84,6 +84,7 @@ CHECKS = (expert_layer, only_loopback)
 def join(port, process_id):
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", DEVICES_EACH)
+    jax.config.update("jax_disable_most_optimizations", True)  # the run is all compile time
     jax.config.update("jax_cpu_collectives_implementation", "gloo")
     # gloo binds to the address of the machine's host name, and JAX has no setting for that.
     _jax.make_gloo_tcp_collectives = functools.partial(

@@ -203,6 +203,14 @@ def test_rows_travel_by_ppermute_in_their_own_width():
     assert "all-gather" not in program and "all-to-all" not in program
 
 
+def test_every_bit_pattern_of_the_narrow_floats_survives():
+    halves = np.tile(np.arange(2**16, dtype="u2").reshape(4, -1), (2, 1, 1))
+    x = [halves.view(dtype) for dtype in (jnp.bfloat16, "f2", "f4", jnp.float8_e5m2)]
+    ranks, slots = np.repeat([[-1], [0]], 4, 1), np.tile(np.arange(4), (2, 1))
+    window = compiled(ffn_to_attention, 2, 1, 3, None, window_shape=4)(x, ranks, slots)
+    assert_same_bits([np.asarray(rows)[0] for rows in window.data], [rows[1] for rows in x])
+
+
 def test_no_tokens():
     x, ids = np.zeros((4, 0, 3), "f4"), np.zeros((4, 0, 2), "i4")
     count = on_ranks(lambda _: jnp.array(round_trip(x[0], ids[0], ids[0].astype("f4")).shape), 4)

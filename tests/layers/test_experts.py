@@ -3,17 +3,24 @@
 import functools
 
 import jax
-import jax.extend
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import P
 
-from jaxaclnn import disaggregated_expert_layer, expert_layer, quantize_int4, quantize_int8, swiglu
+from jaxaclnn import (
+    GroupedMatmulTiles,
+    disaggregated_expert_layer,
+    expert_layer,
+    quantize_int4,
+    quantize_int8,
+    swiglu,
+)
 from tests.moe.oracle import SMALL_TILES
 from tests.support import assert_close, assert_trees_close, f64, mesh, on_ranks, refused
 
 layer = jax.jit(functools.partial(expert_layer, implementation=SMALL_TILES))
+ONE_TILE = GroupedMatmulTiles((4,))  # the quickest to compile
 
 
 @pytest.fixture
@@ -74,7 +81,7 @@ def split_layer(x, ids, weights, up, down, shared_experts=None, split=(2, 3), **
 
     tokens = jax.tree.map(lambda a: spread(a, attention, 0, ffn), (x, ids, weights))
     experts = jax.tree.map(lambda a: spread(a, ffn, attention, 0), (up, down))
-    options |= {"num_experts": 6, "num_attention_ranks": attention, "implementation": SMALL_TILES}
+    options |= {"num_experts": 6, "num_attention_ranks": attention, "implementation": ONE_TILE}
 
     def one_rank(*arrays):
         return disaggregated_expert_layer(
@@ -124,28 +131,24 @@ def test_quantized_experts_with_float_shared_ones_in_micro_batches(operands, sha
     assert_close(jax.jit(split)(*operands[:3], *packed, shared), want)
 
 
-def test_float_experts_on_tokens_sent_as_int8(operands):
-    x, *rest = operands
-    values, scale = map(f64, quantize_int8(x))
-    split = functools.partial(split_layer, split=(1, 2), send_int8=True)
-    assert_close(jax.jit(split)(*operands), formula(values * scale[:, None], *rest))
-    with pytest.raises(NotImplementedError, match="no gradient"):
-        jax.eval_shape(jax.grad(lambda x: split(x, *rest).sum()), x)
-
-
-def test_only_ffn_ranks_run_experts(operands):
+def test_tokens_sent_as_int8_to_float_experts_that_only_ffn_ranks_run(operands):
     ranks = []
 
     def activation(hidden):
         jax.debug.callback(lambda rank: ranks.append(int(rank)), jax.lax.axis_index("ranks"))
         return swiglu(hidden)
 
-    traced = jax.jit(functools.partial(split_layer, activation=activation)).trace(*operands)
-    assert_close(traced.lower().compile()(*operands), formula(*operands))
+    x, *rest = operands
+    values, scale = map(f64, quantize_int8(x))
+    split = functools.partial(split_layer, split=(1, 2), send_int8=True, activation=activation)
+    traced = jax.jit(split).trace(*operands)
+    assert_close(traced.lower().compile()(*operands), formula(values * scale[:, None], *rest))
     jax.effects_barrier()
-    assert sorted(ranks) == [2, 3, 4]
+    assert sorted(ranks) == [1, 2]
     steps = steps_of_a_rank(traced.jaxpr)
     assert [step.primitive.name for step in steps if multiplies(step)] == ["cond"]
+    with pytest.raises(NotImplementedError, match="no gradient"):
+        jax.eval_shape(jax.grad(lambda x: split(x, *rest).sum()), x)
 
 
 def test_no_gradient_is_summed_in_a_branch_that_some_ranks_skip(operands, shared):
@@ -165,8 +168,8 @@ def test_no_gradient_is_summed_in_a_branch_that_some_ranks_skip(operands, shared
 def nested(steps):
     for step in steps:
         yield step
-        for inner in jax.extend.core.jaxprs_in_params(step.params):
-            yield from nested(inner.eqns)
+        for inner in jax.tree.leaves(list(step.params.values())):
+            yield from nested(getattr(inner, "eqns", ()))
 
 
 def steps_of_a_rank(program):
@@ -204,7 +207,7 @@ def test_a_micro_batchs_exchange_waits_for_no_other_ones_experts(operands, quant
 
 
 def test_every_rank_with_both_jobs_on_one_axis_of_two(operands):
-    options = {"axis_name": "ranks", "num_experts": 6, "implementation": SMALL_TILES}
+    options = {"axis_name": "ranks", "num_experts": 6, "implementation": ONE_TILE}
     tokens = P(("copies", "ranks"))
     whole = jax.shard_map(
         functools.partial(disaggregated_expert_layer, **options),
