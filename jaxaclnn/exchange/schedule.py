@@ -43,7 +43,7 @@ class Schedule:
         capacity: the rows of a bucket. More take further passes.
         hops: 1 or 2; None picks by the size of the ring.
         overlapped: keep the first pass out of the loop over passes. That doubles the program, but
-            no compiler runs other work beside a collective that is inside a loop.
+            XLA overlaps a collective in a loop only with work in the same loop.
     """
 
     axis_name: Hashable
