@@ -54,37 +54,36 @@ def obstacle(target: str) -> str | None:
     device = chips.ascend_device()
     if device is None:
         return "JAX has no Ascend device; that takes an Ascend PJRT plugin"
-    directory = os.environ.get("JAXACLNN_CANN_LIBRARY_DIR")
+    path, why_not = _load()
+    if path is None:
+        return why_not
+    # A plugin that refuses the handlers may have them compiled in, so the probe decides.
+    refusal, failure = _register(path, device.platform), _probe_failure(target, device)
+    return f"{refusal}, and {failure}" if refusal and failure else failure
+
+
+@functools.cache
+def _load() -> tuple[str | None, str | None]:
+    """The path of the handlers, which have now looked for CANN; or else the reason."""
+    directory = os.environ.get("JAXACLNN_CANN_LIBRARY_DIR", "")
     if not directory and (home := os.environ.get("ASCEND_TOOLKIT_HOME")):
         directory = os.path.join(home, "lib64")
-    return _setup_failure(device.platform, directory or "") or _probe_failure(target, device)
-
-
-def forget() -> None:
-    """Makes the next question start again from loading CANN."""
-    _setup_failure.cache_clear()
-    _probe_failure.cache_clear()
-
-
-@functools.cache
-def _setup_failure(platform: str, directory: str) -> str | None:
     try:
-        handlers = _register(str(build.library()), platform)
+        path = str(build.library())
+        ctypes.CDLL(path).jaxaclnn_open_cann(os.fsencode(directory))
     except Unavailable as error:
-        return str(error)
-    handlers.jaxaclnn_open_cann(os.fsencode(directory))
-    return None
+        return None, str(error)
+    except OSError as error:
+        return None, f"the handlers do not load: {error}"
+    return path, None
 
 
 @functools.cache
-def _register(path: str, platform: str) -> ctypes.CDLL:
-    try:
-        handlers = ctypes.CDLL(path)
-    except OSError as error:
-        raise Unavailable(f"the handlers do not load: {error}") from error
-    handlers.jaxaclnn_targets.restype = ctypes.POINTER(_Target)
-    on_host = platform == "cpu"
-    for target in itertools.takewhile(lambda x: x.name, handlers.jaxaclnn_targets()):
+def _register(path: str, platform: str) -> str | None:
+    """Offers the handlers to `platform`, and returns its objection if it has one."""
+    targets, on_host = ctypes.CDLL(path).jaxaclnn_targets, platform == "cpu"
+    targets.restype = ctypes.POINTER(_Target)
+    for target in itertools.takewhile(lambda x: x.name, targets()):
         address = target.on_host if on_host else target.on_device
         capsule = jax.ffi.pycapsule(ctypes.CFUNCTYPE(None)(address))
         # JAX queues a target in silence unless the plugin's hook has the very same spelling.
@@ -92,8 +91,8 @@ def _register(path: str, platform: str) -> ctypes.CDLL:
             try:
                 jax.ffi.register_ffi_target(target.name.decode(), capsule, platform=spelling)
             except Exception as error:  # the hook is the plugin's code
-                raise Unavailable(f"the plugin refuses outside handlers: {error!r}") from error
-    return handlers
+                return f"the plugin refuses outside handlers ({error!r})"
+    return None
 
 
 @functools.cache

@@ -12,6 +12,7 @@ from pathlib import Path
 import jax
 import pytest
 from jax._src import xla_bridge
+from jax._src.export import _export
 from jax._src.interpreters import mlir
 
 from jaxaclnn.ascend import plugin
@@ -56,6 +57,12 @@ def build_standin(cache, *flags):
     return folder
 
 
+def forget():
+    """Makes the library load CANN and probe it anew."""
+    plugin._load.cache_clear()
+    plugin._probe_failure.cache_clear()
+
+
 class Standin:
     """The stand-in's hooks."""
 
@@ -87,10 +94,25 @@ def ascend_device(cann, cache, *, lowers_for="ascend", world="standin"):
 
 
 @contextlib.contextmanager
+def _quick_compiles():
+    """The arithmetic is the stand-in's, so optimising the code around it only costs time."""
+    before = jax.config.values["jax_disable_most_optimizations"]
+    jax.config.update("jax_disable_most_optimizations", True)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_disable_most_optimizations", before)
+
+
+@contextlib.contextmanager
 def watched(cann, cache):
     """`ascend_device`, with its probes done, which fails if anything was leaked or misused."""
-    with ascend_device(cann, cache):
+    with ascend_device(cann, cache) as patch, _quick_compiles():
         assert not any(plugin.obstacles().values()), plugin.obstacles()
+        # The shared suites export with the default options.
+        patch.setattr(_export, "default_export_platform", lambda: "ascend")
+        stable = {*_export._CUSTOM_CALL_TARGETS_GUARANTEED_STABLE, *plugin.OPERATORS}
+        patch.setattr(_export, "_CUSTOM_CALL_TARGETS_GUARANTEED_STABLE", stable)
         standin = Standin(cann / LIBRARIES[0])
         standin.calls()
         try:

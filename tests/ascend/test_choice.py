@@ -12,7 +12,7 @@ from jax import ShapeDtypeStruct as Shape
 import jaxaclnn
 from jaxaclnn import aclnn, ascend, explain
 from jaxaclnn.ascend import build, plugin
-from tests.ascend.harness import ascend_device
+from tests.ascend.harness import ascend_device, forget
 from tests.ascend.programs import PROGRAMS, attention, grouped_matmul, mx_matmul
 from tests.support import assert_same_bits, assert_trees_close
 
@@ -35,7 +35,7 @@ def untouched(monkeypatch):
     def touched(*args, **kwargs):
         pytest.fail("the Ascend back end was set up")
 
-    plugin.forget()
+    forget()
     for module, name in ((build, "library"), (subprocess, "run"), (plugin, "_register")):
         monkeypatch.setattr(module, name, touched)
 
@@ -99,7 +99,7 @@ def test_the_default_is_cann_within_its_limits(standin, name):
 
 
 def test_the_first_probe_may_come_in_the_middle_of_a_shard_map(cann, ascend_cache):
-    plugin.forget()
+    forget()
     mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,))
     split = jax.shard_map(
         lambda acc: mx_matmul(acc, None), mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x")

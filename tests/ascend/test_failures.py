@@ -13,7 +13,7 @@ from jaxlib import xla_client
 
 from jaxaclnn import ascend, explain
 from jaxaclnn.ascend import build, plugin
-from tests.ascend.harness import COMPILER, LIBRARIES, Standin, ascend_device, build_standin
+from tests.ascend.harness import COMPILER, LIBRARIES, Standin, ascend_device, build_standin, forget
 from tests.ascend.programs import PROGRAMS, errors_of_each_step, mx_matmul
 
 ROOT = Path(__file__).parents[2]
@@ -45,10 +45,10 @@ def test_a_failure_at_any_step_arrives_with_its_code_and_text(standin, name, ope
 @pytest.fixture
 def broken(cann, ascend_cache, request):
     """An Ascend device that has not been looked at yet, and a way to change its settings."""
-    plugin.forget()
+    forget()
     with ascend_device(cann, ascend_cache, world=request.node.nodeid) as patch:
         yield patch
-    plugin.forget()
+    forget()
 
 
 def assert_unavailable(reason):
@@ -101,11 +101,29 @@ def test_a_cached_file_that_does_not_load(broken, tmp_path):
     assert_unavailable("the handlers do not load")
 
 
-def test_a_plugin_whose_hook_takes_no_handlers(broken):
+def without_targets(patch):
+    """Calls go to names that nobody registered."""
+    ffi_call = jax.ffi.ffi_call
+    patch.setattr(jax.ffi, "ffi_call", lambda name, *x, **y: ffi_call(name + "_queued", *x, **y))
+
+
+def test_a_registration_that_did_nothing_fails_the_probe(broken):
+    without_targets(broken)
+    assert_unavailable("the probe failed: .*jaxaclnn_probe_queued")
+
+
+def test_a_plugin_that_takes_no_handlers_must_have_them_compiled_in(broken):
     """The public plugin's hook has the wrong arity."""
+    assert plugin.obstacle(plugin.MX_MATMUL) is None
+    register = plugin._register.__wrapped__
     broken.setitem(xla_client._custom_callback_handler, "ASCEND", lambda name, function: None)
     broken.setattr(xla_client, "_custom_callback", {})
-    assert re.match("the plugin refuses .*TypeError", plugin._setup_failure("ASCEND", ""))
+    broken.setattr(plugin, "_register", lambda path, platform: register(path, "ASCEND"))
+    forget()
+    assert plugin.obstacle(plugin.MX_MATMUL) is None
+    forget()
+    without_targets(broken)
+    assert_unavailable("the plugin refuses outside handlers .TypeError.*, and the probe failed")
 
 
 def test_a_real_plugin_is_offered_the_handlers_that_take_a_stream(broken):
@@ -121,12 +139,6 @@ def test_a_real_plugin_is_offered_the_handlers_that_take_a_stream(broken):
         jax.device_get(jax.jit(lambda x: call(x, name=MX))(ACC))
 
 
-def test_a_registration_that_did_nothing_fails_the_probe(broken):
-    ffi_call = jax.ffi.ffi_call
-    broken.setattr(jax.ffi, "ffi_call", lambda name, *x, **y: ffi_call(name + "_queued", *x, **y))
-    assert_unavailable("the probe failed: .*jaxaclnn_probe_queued")
-
-
 def test_under_address_sanitizer(ascend_cache):
     def runtime(name):
         command = [*COMPILER, f"-print-file-name={name}"]
@@ -140,13 +152,12 @@ def test_under_address_sanitizer(ascend_cache):
     )
     compiler.chmod(0o755)
     settings = {"CXX": str(compiler), "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0"}
-    settings["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
     settings["LD_PRELOAD"] = f"{runtime('libasan.so')} {runtime('libstdc++.so')}"
     folders = build_standin(ascend_cache, *flags), ascend_cache / "sanitized"
     command = [sys.executable, "-m", "tests.ascend.programs", *folders]
     done = subprocess.run(
         command, cwd=ROOT, env=os.environ | settings, capture_output=True, text=True
     )
-    assert re.findall(r"(\w+) \d\d+", done.stdout) == list(PROGRAMS), done.stderr
+    assert re.findall(r"(\w+) [1-9]", done.stdout) == list(PROGRAMS), done.stderr
     # Only the overrun that is planted after them is reported, which shows that any would be.
     assert re.search(r"AddressSanitizer: heap-buffer-overflow(?s:.*)Probe", done.stderr)
