@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from jaxaclnn import GpuMXTiles, MXArray, TpuMXTiles
+from tests.ascend.harness import ASCEND
 from tests.backends import is_interpreted, kernel_params
 from tests.support import TRANSFORMATIONS, assert_transforms, f64
 
@@ -14,6 +15,7 @@ E4M3, E5M2 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
 # A new back end joins the whole suite by joining this list.
 BACKENDS = [
     *(pytest.param(name, id=name) for name in ("xla", "reference")),
+    ASCEND,
     *kernel_params("tpu", TpuMXTiles(128, 128, 256)),
     *kernel_params("gpu", GpuMXTiles(256, 128, 3)),
 ]

@@ -66,6 +66,7 @@ def test_any_scales(backend, k, types, centres, size, seed):
         (0, constant(32, 1, [254, 0]), constant(32, 1, [254]), [np.inf, 32]),
     ],
 )
+@pytest.mark.sampled_on_ascend
 def test_known_values(backend, acc, lhs, rhs, want):
     acc = np.full((len(want), 1), acc, "f4")
     np.testing.assert_array_equal(mx_matmul_add(acc, lhs, rhs, implementation=backend)[:, 0], want)
@@ -98,6 +99,7 @@ def test_any_size(backend, shape, rng):
 
 @each_backend
 @pytest.mark.parametrize("dtype", [E4M3, E5M2])
+@pytest.mark.sampled_on_ascend
 def test_every_element_is_decoded_exactly(backend, dtype):
     every = MXArray(np.arange(256, dtype="u1").view(dtype)[None], np.full((1, 256), 120, "u1"))
     one, want = constant(1, 1, [127]), oracle.values(every)
@@ -132,6 +134,7 @@ def test_transformations(backend, transformation, rng):
 
 
 @each_backend
+@pytest.mark.sampled_on_ascend
 def test_a_donated_accumulator_is_reused(backend):
     x = constant(64, 1, [[127] * 128] * 2)
     add = jax.jit(lambda acc: mx_matmul_add(acc, x, x, implementation=backend), donate_argnums=0)
@@ -151,6 +154,7 @@ def test_empty_arrays(backend, k, m):
 
 
 @each_backend
+@pytest.mark.sampled_on_ascend
 def test_only_the_accumulator_has_a_gradient(backend):
     x, acc = constant(32, 1, [127]), np.ones((1, 1), "f4")
 
