@@ -42,9 +42,7 @@ def refusal(chip: Chip, problem: Problem, operands: Operands) -> str | None:
         "takes a drop mask or a bias only with a mask that all sequences and heads share": (
             ascend_options.mask_varies(problem) and ascend_options.is_one_call(problem, operands)
         ),
-        "takes a prefix or a mask only for whole sequences, not round a ring": (
-            problem.origins is not None and (problem.prefix is not None or mask is not None)
-        ),
+        "is given whole sequences only, not the pieces of a ring": problem.origins is not None,
         f"takes values no wider than the keys, not {value.shape[2]} with {key.shape[2]}": (
             value.shape[2] > key.shape[2]
         ),

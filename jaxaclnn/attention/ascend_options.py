@@ -87,23 +87,19 @@ def _banded(plain: AttentionOptions, problem: Problem, trim: bool) -> AttentionO
         mode, pieces = 7 if band.bottom_right else 8, _with_counts(pieces, problem.cut_band)
     elif _is_unbounded(band):
         return plain
-    elif band.before is None and band.after == 0 and problem.origins is None:
+    elif band.before is None and band.after == 0:
         mode = 3 if band.bottom_right else 2
         if band.bottom_right and trim:
             pieces = _skip_rows(pieces, jnp.maximum(pieces.queries - pieces.keys, 0))
     else:
-        mode, pieces = 4, _window(pieces, problem) if trim else _with_counts(pieces, band)
+        mode, pieces = 4, _window(pieces, band) if trim else _with_counts(pieces, band)
     return plain._replace(pieces=pieces, sparse_mode=mode, atten_mask=triangle_mask())
 
 
-def _window(pieces: Pieces, problem: Problem) -> Pieces:
-    """Mode 4 counts from the bottom right, so any other band has its own counts in each piece."""
-    band, (row, key, surplus) = (
-        problem.band,
-        problem.origins or (0, 0, pieces.keys - pieces.queries),
-    )
+def _window(pieces: Pieces, band: Band) -> Pieces:
+    """Mode 4 counts from the bottom right, so a band from the top left moves with each sequence."""
     before, after = bounded_reach(band.before), bounded_reach(band.after)
-    diagonal = row - key + surplus * int(band.bottom_right)
+    diagonal = (pieces.keys - pieces.queries) * int(band.bottom_right)
     blind = jnp.clip(-(diagonal + after), 0, pieces.queries)
     pieces, diagonal = _skip_rows(pieces, blind), diagonal + blind
     queries = jnp.clip(pieces.keys + before - diagonal, 0, pieces.queries)

@@ -63,34 +63,13 @@ def test_sequences_that_must_be_cut_or_sent_apart_keep_their_slopes(case, q_leng
     assert_trees_close(run("ascend", *call, **options), expected(oracle.native(*call, **options)))
 
 
-@functools.cache
-def on_ring(**options):
-    def step(q, k, v, dy, *cu):
-        call = {"axis_name": "tokens", "alibi_slopes": SLOPES, "implementation": "ascend"}
-        out, pull_back = jax.vjp(lambda *xs: ring_attention(*xs, *cu, **call, **options), q, k, v)
-        return out, *pull_back(dy)
+@pytest.mark.beyond_ascend("pieces of a ring")
+def test_ring_attention():
+    def attend(x):
+        return ring_attention(x, x, x, [0, 4], axis_name="tokens", implementation="ascend")
 
-    specs = {"in_specs": (jax.P("tokens"),) * 4 + (jax.P(),) * 2, "out_specs": jax.P("tokens")}
-    return jax.jit(jax.shard_map(step, mesh=mesh(tokens=2), **specs))
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"is_causal": True, "align": "bottom_right"},
-        {"local_window_size": (4, 2), "align": "top_left"},
-        pytest.param(
-            {"is_causal": True, "align": "top_left", "prefix_lengths": (1, 2, 3, 4)},
-            marks=pytest.mark.beyond_ascend("round a ring"),
-        ),
-    ],
-    ids=["causal", "window", "prefix"],
-)
-def test_stretches_of_sequences_round_a_ring(options, rng):
-    for lengths in rng.choice([0, 1, 5, 9], (20, 2, 4)).tolist():
-        call = (*draw(rng, *lengths, rows=(38, 36)), *map(offsets, lengths))
-        got, want = on_ring(**options)(*call), oracle.native(*call, alibi_slopes=SLOPES, **options)
-        assert_trees_close(got, (want.out, want.dq, want.dk, want.dv))
+    specs = {"in_specs": jax.P("tokens"), "out_specs": jax.P("tokens")}
+    jax.jit(jax.shard_map(attend, mesh=mesh(tokens=2), **specs))(np.ones((4, 1, 2), "f4"))
 
 
 @functools.partial(jax.jit, static_argnums=0)
