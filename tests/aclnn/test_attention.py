@@ -65,7 +65,9 @@ def assert_matches(got, want, tolerance=1e-5):
     assert_trees_close((by_grad, explicit[:3]), (want.dq, want.dk, want.dv) * 2, tolerance)
     assert explicit.dpse.shape == want.d_shift.shape and not explicit.dpse.any()
     if d_shift is not None:
-        assert_close(d_shift, want.d_shift, tolerance)
+        # A slope's gradient multiplies the rounding of a float16 output by the distances.
+        rounded = result.attention_out.dtype == np.float16
+        assert_close(d_shift, want.d_shift, 3 * tolerance if rounded else tolerance)
 
 
 @functools.cache
@@ -229,6 +231,8 @@ DISTANCE = -np.abs(np.subtract(*np.indices((3, 3)))).astype("f4").ravel()
 )
 def test_worked_numbers(backend, options, sums, out):
     on = traits(backend)
+    if options.get("real_shift") is DISTANCE:
+        options = options | {"real_shift": DISTANCE.astype(on.dtype)}
     call = functools.partial(forward, *on.cast(ONES, KEYS, VALUES), **EXAMPLE, **options)
     if not on.tables and options and options.get("pse_type", 1) < 2:
         with pytest.raises(NotImplementedError, match="the kernel reads no"):
@@ -237,7 +241,7 @@ def test_worked_numbers(backend, options, sums, out):
     result = call(implementation=backend)
     assert_close(result.softmax_max[:, 0, 0], [0.5, 1, 1.5], 1e-6)
     assert_close(result.softmax_sum[:, 0, 0], [1, *sums], 1e-6)
-    assert_close(result.attention_out, column(out), on.tolerance / 10)
+    assert_close(result.attention_out, column(out), max(1e-6, np.finfo(on.dtype).eps))
 
 
 @each_backend

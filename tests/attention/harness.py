@@ -7,15 +7,19 @@ import jax
 import numpy as np
 import pytest
 
-from jaxaclnn import AttentionTiles, TpuAttentionTiles, varlen_attention
+from jaxaclnn import AttentionTiles, GpuAttentionTiles, TpuAttentionTiles, varlen_attention
 from tests.attention import oracle
 from tests.backends import kernel_params
+from tests.pallas import interpreter
 from tests.support import assert_trees_close
+
+interpreter.speed_up()
 
 SMALL_TILES = AttentionTiles(((8, 8), (3, 5)), overhead=1)
 
 WITH_TABLES = [pytest.param(SMALL_TILES, id="xla"), pytest.param("reference", id="reference")]
 KERNELS = kernel_params("tpu", TpuAttentionTiles((128, 128), (128, 128)))
+KERNELS += kernel_params("gpu", GpuAttentionTiles(128, 128, 64, stages=2, blocks=2))
 
 # A new back end joins the whole suite by joining one of those lists.
 each_backend = pytest.mark.parametrize("backend", WITH_TABLES + KERNELS)
@@ -50,6 +54,8 @@ class Traits(NamedTuple):
 def traits(backend):
     if isinstance(backend, TpuAttentionTiles):
         return Traits(low_types=("bfloat16",), stretch=13, tables=False, largest_head=256)
+    if isinstance(backend, GpuAttentionTiles):
+        return Traits("float16", 2e-3, stretch=13, tables=False, largest_head=256)
     return Traits()
 
 
