@@ -10,10 +10,10 @@ from jax import P
 from benchmarks import compilers
 from jaxaclnn import Int4Weights, disaggregated_expert_layer
 
-RANKS, TOKENS, TOP, WIDTH, INNER, HELD = 4, 128, 8, 2048, 1024, 32
+RANKS, TOKENS, TOP, WIDTH, INNER = 4, 128, 8, 2048, 1024
 
 
-def compiled_layer(chip, attention=2, shared=0, **options):
+def compiled_layer(chip, attention=2, held=32, shared=0, **options):
     mesh = jax.sharding.Mesh(compilers.devices(chip)[:RANKS], ("ranks",))
 
     def on_each_rank(dtype, rows, *rest):
@@ -29,13 +29,13 @@ def compiled_layer(chip, attention=2, shared=0, **options):
     @jax.jit
     @jax.shard_map(mesh=mesh, in_specs=P("ranks"), out_specs=P("ranks"))
     def layer(shared_experts, *arrays):
-        split = {"num_experts": HELD * (RANKS - attention), "num_attention_ranks": attention}
+        split = {"num_experts": held * (RANKS - attention), "num_attention_ranks": attention}
         return disaggregated_expert_layer(
             *arrays, axis_name="ranks", shared_experts=shared_experts, **split, **options
         )
 
     choices = (on_each_rank(dtype, TOKENS, TOP) for dtype in ("i4", "f4"))
-    arrays = on_each_rank(jnp.bfloat16, TOKENS, WIDTH), *choices, *experts(HELD)
+    arrays = on_each_rank(jnp.bfloat16, TOKENS, WIDTH), *choices, *experts(held)
     compiled = layer.lower(experts(shared) if shared else None, *arrays).compile()
     assert compilers.kernels_in(compiled) == {"grouped_matmul"}
     return compiled
@@ -45,11 +45,12 @@ def compiled_layer(chip, attention=2, shared=0, **options):
     "chip", [pytest.param("v5e", marks=pytest.mark.sampled), "v5p", "v6e", "7x"]
 )
 def test_tokens_travel_as_int8_by_permutes_and_no_weights_are_copied(chip):
-    compiled = compiled_layer(chip)
+    held = 128  # so that a copy of either matrix would outweigh all the rows
+    compiled = compiled_layer(chip, held=held)
     program = compiled.as_text()
     assert re.search(rf"s8\[[\d,]+,{WIDTH}\].* collective-permute-start\(", program)
     assert not re.search(r" all-(gather|to-all)(-start)?\(", program)
-    assert compiled.memory_analysis().temp_size_in_bytes < HELD * WIDTH * INNER // 2
+    assert compiled.memory_analysis().temp_size_in_bytes < held * WIDTH * INNER // 2
 
 
 def test_shared_experts_and_two_hops():
