@@ -66,7 +66,7 @@ def test_other_weights_and_sizes(kind, options):
 )
 def test_decoding_with_256_experts_copies_no_weights(options):
     compiled = compilers.compile_for("h100", *call("vendor", 64, e=256, **options))
-    assert compiled.memory_analysis().temp_size_in_bytes < 2**23
+    assert compiled.memory_analysis().temp_size_in_bytes < 2**24  # the weights are over 2^28
 
 
 @each_transformation
