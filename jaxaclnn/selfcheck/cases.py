@@ -29,7 +29,10 @@ def cases() -> list[Case]:
         return Case(f"attention, {name}", draw, run, tolerance)
 
     causal = {"is_causal": True, "align": "bottom_right"}
-    terms = {"alibi_slopes": np.float32([0.5, 0.03]), "sinks": np.float32([1, -1])}
+    terms = {
+        "alibi_slopes": np.array([0.5, 0.03], np.float32),
+        "sinks": np.array([1, -1], np.float32),
+    }
     window = {"local_window_size": (70, 9), "align": "top_left"}
     capped = {"logit_softcap": 3.0, "dropout_rate": 0.2}
     return [
@@ -53,7 +56,11 @@ def _draw_attention(dtype: Any, rng: np.random.Generator) -> tuple[Any, ...]:
         return x.astype(dtype)
 
     arrays = rows(256, 241, 2), rows(320, 300, 1), rows(320, 300, 1), rows(256, 241, 2)
-    return *arrays, np.int32([0, 150, 150, 151, 241]), np.int32([0, 200, 203, 240, 300])
+    return (
+        *arrays,
+        np.array([0, 150, 150, 151, 241], np.int32),
+        np.array([0, 200, 203, 240, 300], np.int32),
+    )
 
 
 def _attention(options: dict[str, Any], backend: str, *arrays: Any) -> tuple[Any, Any]:
@@ -73,7 +80,7 @@ def _attention(options: dict[str, Any], backend: str, *arrays: Any) -> tuple[Any
 def _draw_routing(rng: np.random.Generator) -> tuple[Any, ...]:
     routing_weights = rng.random(48, np.float32)
     routing_weights[43:] = np.nan
-    return np.int32([5, 0, 38]), rng.integers(0, 20, 48, np.int32), routing_weights
+    return np.array([5, 0, 38], np.int32), rng.integers(0, 20, 48, np.int32), routing_weights
 
 
 def _finalize(backend: str, sizes: Any, index: Any, factors: Any, x: Any, weights: Any) -> Any:
@@ -84,12 +91,14 @@ def _finalize(backend: str, sizes: Any, index: Any, factors: Any, x: Any, weight
 
 def _draw_int4(k: int, n: int, rng: np.random.Generator) -> tuple[Any, ...]:
     words = rng.integers(-(2**31), 2**31, (3, k, n // 8), np.int32)
-    weights = jaxaclnn.Int4Weights(words, rng.random((3, 1, n), np.float32) / 64)
-    return *_draw_routing(rng), rng.integers(-128, 128, (48, k), np.int8), weights
+    scale = rng.random((3, 1, n), np.float32) / 64
+    return *_draw_routing(rng), rng.integers(-128, 128, (48, k), np.int8), words, scale
 
 
 def _int4(backend: str, *arrays: Any) -> tuple[Any, None]:
-    return _finalize(backend, *arrays), None
+    sizes, index, factors, x, words, scale = arrays
+    weights = jaxaclnn.Int4Weights.from_packed(words, scale)
+    return _finalize(backend, sizes, index, factors, x, weights), None
 
 
 def _draw_floats(rng: np.random.Generator) -> tuple[Any, ...]:
@@ -105,8 +114,9 @@ def _floats(backend: str, *arrays: Any) -> tuple[Any, Any]:
 
 def _draw_mx(rng: np.random.Generator) -> tuple[Any, ...]:
     def operand(columns: int, dtype: Any) -> jaxaclnn.MXArray:
-        codes = rng.integers(120, 130, (5, columns), np.uint8)
-        return jaxaclnn.MXArray(rng.standard_normal((150, columns)).astype(dtype), codes)
+        elements: Any = rng.standard_normal((150, columns)).astype(dtype)
+        codes: Any = rng.integers(120, 130, (5, columns), np.uint8)
+        return jaxaclnn.MXArray(elements, codes)
 
     acc = rng.standard_normal((140, 260), np.float32)
     return acc, operand(140, jnp.float8_e4m3fn), operand(260, jnp.float8_e5m2)
