@@ -42,6 +42,13 @@ class Chip:
         return _VMEM_BYTES[_TPU_NAMES[self.kind]]
 
     @property
+    def multiprocessors(self) -> int:
+        """Of a Hopper GPU. A wrong count costs time only, since no block waits for another."""
+        if re.search(r"\bH20\b", self.kind):
+            return 78
+        return 114 if "PCIe" in self.kind else 132
+
+    @property
     def is_hopper(self) -> bool:
         # By name, since an abstract device carries no compute capability.
         return re.search(r"\bG?H(20|100|200|800)\b", self.kind) is not None

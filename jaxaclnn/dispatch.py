@@ -93,7 +93,8 @@ def request(operator: str, implementation: Any, backends: Backends) -> Request:
             return Request(operator, name + suffix, implementation)
     if implementation is not None:
         known = isinstance(implementation, str) and implementation in NAMES
-        expected = f"None, this operator's tile configuration, or one of {', '.join(NAMES)}"
+        classes = [backend.tiles.__name__ for backend in backends.values() if backend.tiles]
+        expected = f"None or one of {', '.join([*map(repr, NAMES), *classes])}"
         require(known, "implementation", repr(implementation), expected)
         if implementation.removesuffix(_INTERPRET) not in backends:
             present = ", ".join(map(repr, backends))

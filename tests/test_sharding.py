@@ -12,9 +12,11 @@ import jaxaclnn
 from jaxaclnn import aclnn, varlen_attention
 from tests.attention.harness import SMALL_TILES, each_backend, traits
 from tests.attention.oracle import draw
+from tests.moe import oracle as moe_oracle
+from tests.mx import oracle as mx_oracle
 from tests.support import assert_trees_close, refused
 
-CU, HEADS = np.int32([0, 3, 8]), P(None, "model")
+CU, HEADS, COLUMNS = np.int32([0, 3, 8]), P(None, "model"), P(None, None, "model")
 
 
 def grid(kind=AxisType.Explicit):
@@ -115,3 +117,48 @@ def test_explicitly_split_tokens_are_refused_rather_than_gathered():
     x = np.ones((8, 4, 2), "f4")
     with refused("value"):
         varlen_attention(x, x, place(grid(), x, P("data")), CU)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=str)
+def test_a_quantized_grouped_matmul_split_by_columns(kind, rng):
+    weights, real = moe_oracle.draw_weights(rng, "int4", (3, 16, 64), groups=2, offset=True)
+    x, sizes, index = moe_oracle.draw_rows(rng, "int4", (9, 16)), [2, 0, 6], np.arange(9) % 4
+    shared, ones = rng.standard_normal((4, 64), "f4"), np.ones(9)
+
+    def finalize(weights):
+        call = (x, weights, sizes, index)
+        return jaxaclnn.grouped_matmul_finalize_routing(*call, num_rows=4, shared=shared)
+
+    got, kinds = collectives(finalize, place(grid(kind), weights, COLUMNS))
+    assert_trees_close(got, moe_oracle.finalize(x, real, sizes, index, 4, ones, ones) + shared)
+    assert kind == AxisType.Auto or not kinds
+
+
+def test_a_float_grouped_matmul_split_by_columns_has_gradients(rng):
+    x, w = rng.standard_normal((5, 4), "f4"), rng.standard_normal((2, 4, 8), "f4")
+    step = jax.jit(
+        jax.grad(lambda x, w: (jaxaclnn.grouped_matmul(x, w, [2, 3]) ** 2).sum(), (0, 1))
+    )
+    assert_trees_close(step(x, place(grid(), w, COLUMNS)), step(x, w))
+    with refused("weights"):
+        step(x, place(grid(), w, P("data")))
+
+
+@pytest.mark.parametrize(
+    ("lhs_spec", "rhs_spec", "communication"),
+    [(P(None, "data"), P(None, "model"), set()), (P("data"), P("data", "model"), {"all-reduce"})],
+    ids=["columns", "k"],
+)
+def test_a_split_mx_matmul(lhs_spec, rhs_spec, communication, rng):
+    lhs, rhs = (mx_oracle.quantize(rng.standard_normal((64, n))) for n in (6, 8))
+    acc = rng.standard_normal((6, 8), "f4")
+    operands = place(grid(), lhs, lhs_spec), place(grid(), rhs, rhs_spec)
+    got, kinds = collectives(jaxaclnn.mx_matmul_add, acc, *operands)
+    mx_oracle.assert_product(np.asarray(got), acc, lhs, rhs)
+    assert kinds == communication
+
+
+def test_an_mx_linear_layer_with_split_tokens_and_columns(rng):
+    x, w = rng.standard_normal((64, 16), "f4"), rng.standard_normal((16, 128), "f4")
+    step = jax.jit(jax.grad(lambda x, w: (jaxaclnn.mx_linear(x, w) ** 2).sum(), (0, 1)))
+    assert_trees_close(step(*place(grid(), (x, w), (P("data"), P(None, "model")))), step(x, w))

@@ -44,7 +44,7 @@ def visibility(
     # The compressed masks stand for a pattern, so their values are never read.
     mask = arguments.raw_array("atten_mask", atten_mask)
     typed = mask.dtype in (np.bool_, np.uint8) or isinstance(atten_mask, list | tuple)
-    require(typed, "atten_mask", f"dtype {mask.dtype}", "bool or uint8")
+    require(typed, "atten_mask", f"dtype {mask.dtype}", "bool or uint8, with 1 where hidden")
     shape, maker = (PREFIX_SHAPE, "prefix") if mode.number == 6 else (TRIANGLE_SHAPE, "triangle")
     expected = f"{shape} in sparse mode {mode.number}, as {maker}_mask() gives"
     require(mask.shape == shape, "atten_mask", f"shape {mask.shape}", expected)

@@ -153,7 +153,11 @@ def describe(
         usable = is_causal and local_window_size is None
         require(usable, "prefix_lengths", "a value", "None, or is_causal=True and no window")
         prefix_lengths = _prefix(prefix_lengths, sequences)
-    mask = None if mask is None else arguments.booleans("mask", mask)
+    if mask is not None:
+        dtype = arguments.raw_array("mask", mask).dtype
+        expected = "bool, True where visible; an additive mask of 0 and -inf goes in `bias`"
+        require(not jnp.issubdtype(dtype, jnp.floating), "mask", f"dtype {dtype}", expected)
+        mask = arguments.booleans("mask", mask)
     bias = None if bias is None else arguments.array("bias", bias)
     for name, table in (("mask", mask), ("bias", bias)):
         if table is not None:
@@ -189,6 +193,9 @@ def _band(is_causal: Any, window: Any, align: Any, has_key_offsets: bool) -> Ban
     if window is not None:
         sides = window if isinstance(window, tuple | list) else (window, window)
         require(len(sides) == 2, "local_window_size", window, "an integer or (left, right)")
+        if any(isinstance(side, int) and side < 0 for side in sides):
+            expected = "sides of at least 0; for no limit, give a side as long as any sequence"
+            raise invalid("local_window_size", window, expected)
         before, after = (arguments.static_int("local_window_size", side, 0) for side in sides)
     if arguments.static_bool("is_causal", is_causal):
         after = 0

@@ -58,7 +58,7 @@ def offsets(name: str, value: Any, total: int | None = None, entries: int | None
     rising = "running totals of the lengths, which never decrease"
     values = arguments.expect(name, values, values[1:] >= values[:-1], rising)
     if total is not None:
-        inside = f"a last entry of at most {total}, the number of tokens"
+        inside = f"a last entry of at most {total}, the size of axis 0 of [tokens, heads, size]"
         values = arguments.expect(name, values, values[-1] <= total, inside)
     if arguments.known(values) is not None:
         return values

@@ -16,6 +16,7 @@ from jaxaclnn.exchange import transport
 from jaxaclnn.exchange.schedule import Schedule, default_capacity
 from jaxaclnn.exchange.transport import Route
 from jaxaclnn.numerics import ceil_div
+from jaxaclnn.sharding import world_size
 
 BACKENDS = {
     "xla": Backend("jaxaclnn.exchange.transport"),
@@ -152,18 +153,6 @@ def send_results(
     route = _route(outward.reversed(), len(ranks), math.prod(shape), columns=columns)
     plan = dispatch.choose(dispatch.request("ffn_to_attention", implementation, BACKENDS), BACKENDS)
     return _ffn_to_attention(plan, route, shape, x, ranks, slots, window)
-
-
-def world_size(name: str, axis_name: Any) -> int:
-    """The number of ranks along a `shard_map` axis."""
-    expected = "the name of a mesh axis of the surrounding jax.shard_map"
-    if axis_name is None:
-        raise missing(name, expected)
-    manual = jax.sharding.get_abstract_mesh().manual_axes
-    names = axis_name if isinstance(axis_name, tuple) else (axis_name,)
-    if not names or any(one not in manual for one in names):
-        raise invalid(name, repr(axis_name), f"{expected}, which has {list(manual) or 'none'}")
-    return lax.axis_size(axis_name)
 
 
 def sides(axis_name: Any, attention_ranks: Any) -> tuple[range, range]:

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxaclnn import dispatch
+from jaxaclnn import dispatch, sharding
 from jaxaclnn.dispatch import Backend, Plan, Request
-from jaxaclnn.moe import ascend
+from jaxaclnn.moe import ascend, columns
 from jaxaclnn.moe.gpu import tiles as gpu
 from jaxaclnn.moe.problem import Combine, Problem, routed
 from jaxaclnn.moe.tiles import GroupedMatmulTiles, default_tiles
@@ -40,6 +40,8 @@ def request(operator: str, implementation: Any) -> Request:
 
 def matmul(wish: Request, problem: Problem) -> jax.Array:
     """float32 [m, n], or [num_rows, n] with a combine."""
+    if sharding.is_explicit(problem):
+        return columns.on_each_shard(functools.partial(matmul, wish), problem)
     plan = dispatch.choose(wish, BACKENDS, problem)
     if isinstance(problem.weights, QuantizedWeights):
         problem = forbid_gradient("A grouped matmul with quantized weights", problem)

@@ -112,3 +112,18 @@ def test_a_traced_length_beyond_the_mask_is_reported():
     attend = checkify.checkify(jax.jit(varlen_attention))
     error, _ = attend(q, k, v, np.array([0, 5]), mask=ones(1, 1, 4, 4, dtype=bool))
     assert "mask" in error.get()
+
+
+@pytest.mark.parametrize(
+    ("mistake", "advice"),
+    [
+        ({"cu_seqlens_q": [0, 9]}, r"axis 0 of \[tokens, heads, size\]"),
+        ({"cu_seqlens_q": [2, 5]}, "start with 0"),
+        ({"mask": np.zeros((1, 1, 5, 5), "f4")}, "goes in `bias`"),
+        ({"local_window_size": (4, -1)}, "for no limit"),
+        ({"implementation": "pallas"}, "'pallas_tpu'.*TpuAttentionTiles"),
+    ],
+)
+def test_the_usual_mistakes_get_advice(mistake, advice):
+    with pytest.raises(ValueError, match=advice):
+        varlen_attention(*flat_ramp(None, 5)[:3], **{"cu_seqlens_q": [0, 5]} | mistake)

@@ -18,6 +18,7 @@ from jax import P
 from jaxlib import _jax
 
 import jaxaclnn
+from tests.attention import oracle
 from tests.support import assert_close
 
 PROCESSES, DEVICES_EACH, AXIS = 2, 2, "ranks"
@@ -66,6 +67,24 @@ def expert_layer(mesh):
         assert_local_parts_close(result, want)
 
 
+def ring_attention(mesh):
+    """The second sequence spans both processes."""
+    *arrays, _ = call = (*oracle.draw(np.random.default_rng(0), [5, 17], rows=(24, 24)), [0, 5, 22])
+
+    @jax.jit
+    @jax.shard_map(mesh=mesh, in_specs=P(AXIS), out_specs=P(AXIS))
+    def step(q, k, v, dy):
+        options = {"axis_name": AXIS, "implementation": jaxaclnn.AttentionTiles(((4, 4),))}
+        attend = functools.partial(jaxaclnn.ring_attention, is_causal=True, **options)
+        out, pull_back = jax.vjp(lambda *qkv: attend(*qkv, call[4]), q, k, v)
+        return out, *pull_back(dy)
+
+    got = step(*(spread(mesh, array, P(AXIS)) for array in arrays))
+    want = oracle.native(*call, is_causal=True)
+    for result, exact in zip(got, (want.out, want.dq, want.dk, want.dv), strict=True):
+        assert_local_parts_close(result, exact)
+
+
 def only_loopback(mesh):
     """Last, so that it sees the sockets that the other checks opened."""
     hosts = []
@@ -78,7 +97,7 @@ def only_loopback(mesh):
     assert len(hosts) > 1 and all(ipaddress.ip_address(host).is_loopback for host in hosts), hosts
 
 
-CHECKS = (expert_layer, only_loopback)
+CHECKS = (expert_layer, ring_attention, only_loopback)
 
 
 def join(port, process_id):

@@ -1,6 +1,5 @@
 """Which calls the Hopper kernels take, with what tiles, and how those fit in shared memory."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -79,7 +78,7 @@ def default_tiles(chip: Chip, problem: Problem, operands: Operands) -> GpuAttent
         forward_keys=128 if plain and width <= 128 and depth <= 192 else 64,
         backward_keys=128 if plain and narrow else 64 if depth + width <= 384 else 32,
         backward_rows=64 if depth + width <= (256 if plain else 128) else 32,
-        blocks=_multiprocessors(chip),
+        blocks=chip.multiprocessors,
     )
 
 
@@ -101,10 +100,3 @@ def fit_buffers(
                     return buffers
     needs = f"a step of {step}, which needs {size(buffers) // _KIB} KiB at these head sizes"
     raise invalid("implementation", needs, f"at most {_SHARED_BYTES // _KIB} KiB of shared memory")
-
-
-def _multiprocessors(chip: Chip) -> int:
-    """A wrong count costs time only: no block waits for another."""
-    if re.search(r"\bH20\b", chip.kind):
-        return 78
-    return 114 if "PCIe" in chip.kind else 132

@@ -133,7 +133,7 @@ class Geometry:
 def default_tiles(chip: Chip, problem: Problem) -> GpuGroupedMatmulTiles:
     """By an expert's mean number of rows, then as many stages as fit. Not measured."""
     mean = len(problem.x) / max(problem.weights.shape[0], 1)
-    blocks = _multiprocessors(chip)
+    blocks = chip.multiprocessors
     if mean <= 16:  # bound by bandwidth; a tile starts up to 7 rows before its expert's
         tiles = GpuGroupedMatmulTiles(16 if mean <= 6 else 32, "columns", 128, 6, blocks)
     else:
@@ -176,10 +176,3 @@ def misfit(problem: Problem, tiles: GpuGroupedMatmulTiles) -> str | None:
     if geometry.sum_registers > _SUM_REGISTERS:
         return f"their sums need {geometry.sum_registers} registers, and {_SUM_REGISTERS} are free"
     return None
-
-
-def _multiprocessors(chip: Chip) -> int:
-    """A wrong count costs time only: no block waits for another."""
-    if "H20" in chip.kind.split():
-        return 78
-    return 114 if "PCIe" in chip.kind else 132

@@ -14,7 +14,6 @@ ROWS = 128  # of the result, for each computing warpgroup
 STRIP = 64  # the bfloat16 columns in a swizzled row of 128 bytes
 
 _SHARED_BYTES = 226 * 1024  # a block's limit, less room for barriers
-_MULTIPROCESSORS = 132
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ def default_tiles(chip: Chip, acc: object, lhs: MXArray, rhs: MXArray) -> GpuMXT
     """The largest tiles that give over half of the multiprocessors work. Not measured."""
     m, n = lhs.shape[1], rhs.shape[1]
     for tiles in (GpuMXTiles(256, 128, 5), GpuMXTiles(256, 64, 6)):
-        if 2 * ceil_div(m, tiles.m) * ceil_div(n, tiles.n) > _MULTIPROCESSORS:
+        if 2 * ceil_div(m, tiles.m) * ceil_div(n, tiles.n) > chip.multiprocessors:
             return tiles
     return GpuMXTiles(128, 64, 6)
 

@@ -1,0 +1,63 @@
+"""Pins every public name, argument, default and field, since users' programs rest on them.
+
+After adding one, run `python -m tests.test_public_api` and commit `public_api.txt`. A line may
+gain an optional argument; any other change to a line breaks somebody.
+"""
+
+import inspect
+from pathlib import Path
+
+import jaxaclnn
+from jaxaclnn import aclnn
+
+PINNED = Path(__file__).with_name("public_api.txt")
+
+
+class _Named:
+    """Stands for a default whose own text would hold an address or a private path."""
+
+    def __init__(self, value):
+        self.name = value.__name__
+
+    def __repr__(self):
+        return self.name
+
+
+def signature(function):
+    def plain(x):
+        named = callable(x.default) and x.default is not x.empty
+        return x.replace(annotation=x.empty, default=_Named(x.default) if named else x.default)
+
+    return str(
+        inspect.Signature([plain(x) for x in inspect.signature(function).parameters.values()])
+    )
+
+
+def described(name, value):
+    if not callable(value):
+        yield name if inspect.ismodule(value) else f"{name} = {value!r}"
+        return
+    yield name + signature(value)
+    for member in sorted(vars(value)) if inspect.isclass(value) else ():
+        attribute = getattr(value, member, None)
+        if isinstance(attribute, property):
+            yield f"{name}.{member}"
+        elif inspect.isroutine(attribute) and not member.startswith("_"):
+            yield f"{name}.{member}{signature(attribute)}"
+
+
+def lines():
+    return [
+        line
+        for module in (jaxaclnn, aclnn)
+        for name in sorted(module.__all__)
+        for line in described(f"{module.__name__}.{name}", getattr(module, name))
+    ]
+
+
+def test_the_public_api_is_the_pinned_one():
+    assert lines() == PINNED.read_text().splitlines()
+
+
+if __name__ == "__main__":
+    PINNED.write_text("".join(f"{line}\n" for line in lines()))
