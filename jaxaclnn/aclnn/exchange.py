@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxaclnn import arguments
+from jaxaclnn import arguments, sharding
 from jaxaclnn.arguments import ArrayInput
 from jaxaclnn.errors import missing, require
 from jaxaclnn.exchange import api
@@ -88,7 +88,7 @@ def ffn_to_attention(
     arguments.shape("x", x, Y=None, H=None)
     ids = [_vector(name, value, Y=len(x)) for name, value in named.items()]
     count = _vector("actual_token_num", actual_token_num, one=1)
-    world = api.world_size("group", group)
+    world = sharding.world_size("group", group)
     given = arguments.static_int("world_size", world_size)
     require(given == world, "world_size", given, f"{world}, the size of the axis {group!r}")
     data_shape = _data_shape(token_info_table_shape, token_data_shape, x.shape[1])
