@@ -5,7 +5,7 @@
 JAX ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo 'jax[cuda13]' || echo jax)
 
 .PHONY: demo test test-oldest test-compiled test-compiled-oldest test-peers test-all lint
-.PHONY: bench bench-static compare-transformers clean
+.PHONY: test-install test-notebooks notebooks bench bench-static compare-transformers clean
 .DEFAULT_GOAL := demo
 
 PYTEST = -m pytest -q -n auto --maxprocesses 8 --dist loadfile
@@ -32,9 +32,18 @@ test-compiled-oldest: .venvs/compilers-oldest/ready
 test-peers: .venvs/peers/ready
 	.venvs/peers/bin/python -m pytest -q tests/peers $(ARGS)
 
+test-install:
+	scripts/check-install
+
+test-notebooks: .venvs/notebooks/ready
+	.venvs/notebooks/bin/python scripts/run-notebooks $(ARGS)
+
+notebooks: .venvs/notebooks/ready
+	.venvs/notebooks/bin/python scripts/run-notebooks --save $(ARGS)
+
 test-all: .venvs/test/ready
 	$(MAKE) test test-oldest test-compiled ARGS=--all-kernels
-	$(MAKE) test-compiled-oldest test-peers
+	$(MAKE) test-compiled-oldest test-peers test-install test-notebooks
 	.venvs/test/bin/python -m pytest -q -m slow
 
 lint: .venvs/test/ready
@@ -56,6 +65,7 @@ clean:
 
 .venvs/demo/ready: PACKAGES = -e ".[demo]" "$(JAX)"
 .venvs/test/ready: PACKAGES = -e ".[test,lint]" "$(JAX)"
+.venvs/notebooks/ready: PACKAGES = -e ".[notebooks]"
 .venvs/compilers/ready: PACKAGES = -e ".[compilers]" $(TEST_RUNNER)
 .venvs/compilers-oldest/ready: PACKAGES = -e ".[compilers]" $(TEST_RUNNER) jax==0.11.2
 .venvs/oldest/ready: PACKAGES = -e ".[test]" jax==0.9.1 jaxlib==0.9.1 "tokenizers<1"

@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 from tests.ascend import harness as ascend
 
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the workers share one GPU
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -37,6 +38,8 @@ def pytest_collection_modifyitems(config, items):
         marks = {mark.name for mark in item.iter_markers()}
         if "interpreted" in marks and jax.__version_info__ < (0, 12):
             return False  # older interpreters lack instructions, and do not raise on a race
+        if marks & {"interpreted", "ascend"} and jax.default_backend() != "cpu":
+            return False  # both run on the CPU; an accelerator runs its own kernels instead
         if "ascend" in marks and marks & {"sampled_on_ascend", "beyond_ascend"}:
             return True
         slow_kind = marks & {"interpreted", "compiled", "ascend"}
@@ -54,6 +57,17 @@ def pytest_pyfunc_call(pyfuncitem):
     with pytest.raises(NotImplementedError, match=f"cannot run on 'ascend': .*{beyond.args[0]}"):
         yield
     return True
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """A host with one accelerator cannot make the meshes that the CPU's eight devices can."""
+    try:
+        return (yield)
+    except ValueError as error:
+        if jax.default_backend() != "cpu" and str(error).startswith("Number of devices"):
+            pytest.skip(str(error))
+        raise
 
 
 @pytest.fixture(scope="session")
