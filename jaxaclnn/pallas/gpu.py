@@ -80,7 +80,8 @@ def swizzled(shape: Sequence[int], dtype: DTypeLike, *, widest: int = 128) -> An
     bits = 8 * jnp.dtype(dtype).itemsize if dtype not in (jnp.int4, jnp.uint4) else 4
     row_bytes = shape[-1] * bits // 8
     swizzle = next(size for size in (128, 64, 32) if size <= widest and row_bytes % size == 0)
-    transforms = plgpu.TilingTransform((8, 8 * swizzle // bits)), plgpu.SwizzleTransform(swizzle)
+    tiling = plgpu.TilingTransform((8, 8 * swizzle // bits))  # type: ignore[abstract]
+    transforms = tiling, plgpu.SwizzleTransform(swizzle)  # type: ignore[abstract]
     return plgpu.SMEM(tuple(shape), dtype, transforms=transforms)
 
 
@@ -113,7 +114,9 @@ def _interpret_apart(call: Callable[..., Any], operands: Sequence[Any], out_shap
     @jax.jit
     def alone(*values: Any) -> Any:
         own = [jax.new_ref(x) if place in refs else x for place, x in enumerate(values)]
-        return jax.tree.leaves(call(*tree.unflatten(own))), [jax.freeze(own[n]) for n in refs]
+        return jax.tree.leaves(call(*jax.tree.unflatten(tree, own))), [
+            jax.freeze(own[n]) for n in refs
+        ]
 
     def in_turn(*values: Any) -> Any:
         with _INTERPRETER, jax.enable_x64(False):
@@ -129,7 +132,7 @@ def _interpret_apart(call: Callable[..., Any], operands: Sequence[Any], out_shap
     )
     for place, value in zip(refs, updated, strict=True):
         leaves[place][...] = vary(value, varying_axes(values[place]))
-    return out_tree.unflatten(outputs)
+    return jax.tree.unflatten(out_tree, outputs)
 
 
 def _checking_interpreter() -> Any:

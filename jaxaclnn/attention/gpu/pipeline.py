@@ -180,7 +180,7 @@ def _for_each_job(
     def field(number: jax.Array, name: str) -> jax.Array:
         return jobs[lax.axis_index("block"), number, Job._fields.index(name)]
 
-    def step(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def step(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         number, slot = carry
         job = Job(*(field(number, name) for name in Job._fields))
         return number + 1, body(job, lax.rem(number, jnp.int32(memory.kept.slots)), slot)
