@@ -102,7 +102,9 @@ def test_each_device_updates_its_own_ref():
         gpu.launch(increment, [ref], name="increment", grid={"block": 1}, interpret=True)
         return jax.freeze(ref)
 
-    np.testing.assert_array_equal(on_ranks(on_each_device, 8)(X.reshape(8, -1)).ravel(), X.ravel() + 1)
+    np.testing.assert_array_equal(
+        on_ranks(on_each_device, 8)(X.reshape(8, -1)).ravel(), X.ravel() + 1
+    )
 
 
 def test_a_grid_that_cuda_cannot_launch_is_refused():
