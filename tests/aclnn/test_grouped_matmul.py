@@ -7,6 +7,7 @@ import pytest
 
 from jaxaclnn import aclnn
 from jaxaclnn.aclnn import grouped_matmul_finalize_routing as finalize
+from tests.ascend.harness import beyond
 from tests.moe.harness import (
     assert_transforms_on,
     each_backend,
@@ -14,16 +15,19 @@ from tests.moe.harness import (
     each_kernel,
     on_any_routing,
     sizes_for,
+    small_weights,
+    tolerance,
 )
 from tests.moe.oracle import experts_of_rows, pack
 from tests.support import assert_close, f64, refused
 
 
-def draw(rng, sizes, m, k, n, groups, tokens):
-    """A whole call with a random bias, and its result."""
+def draw(rng, sizes, m, k, n, groups, tokens, backend=None):
+    """A whole call with a random bias, and its result. CANN's operator takes no offset."""
     e, x = len(sizes), rng.integers(-128, 128, (m, k), "i1")
     integers = rng.integers(-8, 8, (e, k, n), "i1")
     scale, offset = rng.standard_normal((2, e, groups, n), "f4")
+    offset = None if backend == "ascend" else offset
     bias, index = 50 * rng.standard_normal((e, n), "f4"), rng.integers(-1, tokens + 1, m, "i4")
     pertoken, logit = rng.standard_normal((2, m), "f4")
     shared, owners = rng.standard_normal((2, n)).astype(jnp.bfloat16), experts_of_rows(sizes, m)
@@ -32,7 +36,8 @@ def draw(rng, sizes, m, k, n, groups, tokens):
     y = np.zeros((tokens, n))
     y[1:3] = 0.5 * f64(shared)
     for g in set(owners):
-        real, shift = (np.repeat(f64(a[g]), k // groups, 0) for a in (scale, offset))
+        real = np.repeat(f64(scale[g]), k // groups, 0)
+        shift = 0 * real if offset is None else np.repeat(f64(offset[g]), k // groups, 0)
         h = (f64(x) - 8) @ (integers[g] * real) + bias[g] + f64(x) @ shift
         for i in np.flatnonzero(owners == g):
             if 0 <= index[i] < tokens:
@@ -52,12 +57,17 @@ PLACEMENT = {"shared_input_weight": 0.5, "shared_input_offset": 1}
 
 
 @each_backend
-@pytest.mark.parametrize("groups", [1, 3])
+@pytest.mark.parametrize("groups", [1, beyond("G = 3", 3)])
+@pytest.mark.sampled_on_ascend
 def test_any_bias_has_its_literal_meaning(backend, groups):
     @on_any_routing(backend)
     def _(sizes, rng):
-        arrays, want = draw(rng, sizes, *sizes_for(backend), groups, tokens=35)
-        assert_close(finalize(**arrays, **PLACEMENT, output_bs=35, implementation=backend), want)
+        arrays, want = draw(rng, sizes, *sizes_for(backend), groups, 35, backend)
+        assert_close(
+            finalize(**arrays, **PLACEMENT, output_bs=35, implementation=backend),
+            want,
+            tolerance(backend),
+        )
 
 
 @each_kernel
@@ -79,7 +89,8 @@ def test_transformations(backend, transformation, rng):
         arrays = arrays | {"w": arrays["w"].astype("i4")}  # the x64 harness widens every integer
         return finalize(**arrays, **PLACEMENT, output_bs=4, implementation=backend)
 
-    cases = [draw(rng, sizes, 9, 64, 8, 2, tokens=4) for sizes in ([2, 5], [9, 0])]
+    shape = small_weights(backend, 64, 8, 2)
+    cases = [draw(rng, sizes, 9, *shape, 4, backend) for sizes in ([2, 5], [9, 0])]
     assert_transforms_on(
         backend, transformation, call, [(a,) for a, _ in cases], [y for _, y in cases]
     )
@@ -98,6 +109,7 @@ ONE_ROW |= {"pertoken_scale": [2], "logit": [0.25], "group_list": [1], "row_inde
     ("bias", "offset", "want"),
     [(4, None, 15.5), (None, None, 15.5), (0, None, 13.5), (4, 1.5, 20.75)],
 )
+@pytest.mark.beyond_ascend("(offset|not 2)")
 def test_worked_bias_and_offset(backend, bias, offset, want):
     bias = None if bias is None else np.full((1, 8), bias, "f4")
     offset = None if offset is None else np.full((1, 1, 8), offset, "f4")
@@ -107,6 +119,7 @@ def test_worked_bias_and_offset(backend, bias, offset, want):
 
 @each_backend
 @pytest.mark.parametrize(("kind", "group_list"), [(1, [2, 0, 1]), (0, [2, 2, 3]), (0, [2, 1, 3])])
+@pytest.mark.beyond_ascend("not 2")
 def test_worked_routing(backend, kind, group_list):
     w, scale = pack(columns([1, 1], [7, 7], [2, -1])), aclnn.encode_scale(columns([1], [1], [0.5]))
     bias = aclnn.compensation_bias(w, scale)
@@ -131,6 +144,7 @@ def test_worked_routing(backend, kind, group_list):
 
 @each_backend
 @pytest.mark.parametrize(("kind", "group_list"), [(0, [1, 4, 4, 6]), (1, [1, 3, 0, 2])])
+@pytest.mark.beyond_ascend("not 32")
 def test_both_group_lists(backend, kind, group_list):
     w = pack(columns(*([e + 1] * 32 for e in range(4))))
     options = {"group_list": group_list, "group_list_type": kind, "implementation": backend}

@@ -11,10 +11,12 @@ from hypothesis import strategies as st
 
 from jaxaclnn import (
     GpuGroupedMatmulTiles,
+    Int4Weights,
     TpuGroupedMatmulTiles,
     grouped_matmul,
     grouped_matmul_finalize_routing,
 )
+from tests.ascend.harness import ASCEND
 from tests.backends import is_interpreted, kernel_params
 from tests.moe import oracle
 from tests.moe.oracle import SMALL_TILES
@@ -27,7 +29,7 @@ GPU_TILES = GpuGroupedMatmulTiles(rows=16, depth=128, stages=2, blocks=3)
 PORTABLE = [pytest.param(SMALL_TILES, id="xla"), pytest.param("reference", id="reference")]
 KERNELS = [*kernel_params("tpu", TPU_TILES), *kernel_params("gpu", GPU_TILES)]
 
-each_backend = pytest.mark.parametrize("backend", PORTABLE + KERNELS)
+each_backend = pytest.mark.parametrize("backend", [*PORTABLE, *KERNELS, ASCEND])
 each_float_backend = pytest.mark.parametrize("backend", PORTABLE)
 each_kernel = pytest.mark.parametrize("backend", KERNELS)
 # An interpreter cannot be exported; tests/compiled exports the kernels for their chips.
@@ -35,7 +37,7 @@ each_backend_and_transformation = pytest.mark.parametrize(
     ("backend", "transformation"),
     [
         pytest.param(*backend.values, name, id=f"{name}-{backend.id}", marks=backend.marks)
-        for backend in PORTABLE + KERNELS
+        for backend in [*PORTABLE, *KERNELS, ASCEND]
         for name in TRANSFORMATIONS
         if not (name == "export" and is_interpreted(*backend.values))
     ],
@@ -54,7 +56,26 @@ def sizes_for(backend):
         return Sizes(139, 300, 1064)
     if isinstance(backend, GpuGroupedMatmulTiles):
         return Sizes(69, 384, 296)
-    return Sizes(29, 18, 40)
+    return Sizes(29, 192, 72) if backend == "ascend" else Sizes(29, 18, 40)
+
+
+def small_weights(backend, k, n, groups):
+    """k, n and the number of scale groups, or the least that CANN takes."""
+    return (192, 72, 1) if backend == "ascend" else (k, n, groups)
+
+
+def fitted(backend, x, weights):
+    """A tiny call as it is, or for CANN with zeros along k and its 8 columns repeated."""
+    if backend != "ascend":
+        return x, weights
+    spare = 192 - weights.shape[1]
+    words = np.pad(np.tile(weights.packed, 9), ((0, 0), (0, spare), (0, 0)))
+    return np.pad(np.int8(x), ((0, 0), (0, spare))), Int4Weights(words, np.tile(weights.scale, 9))
+
+
+def tolerance(backend):
+    """CANN rounds partial products to float16."""
+    return 2e-3 if backend == "ascend" else 1e-5
 
 
 def on_any_routing(backend):
@@ -81,7 +102,7 @@ def assert_transforms_on(backend, transformation, *case):
     if transformation == "x64" and is_interpreted(backend):
         jax.config.update("jax_enable_x64", True)
     try:
-        assert_transforms(transformation, *case)
+        assert_transforms(transformation, *case, tolerance(backend))
     finally:
         jax.config.update("jax_enable_x64", was_on)
 
@@ -95,7 +116,7 @@ def assert_both_matmuls(backend, rng, kind, sizes, shape, groups=1, offset=False
     shared = rng.standard_normal((3, n)).astype(jnp.bfloat16)
 
     plain = grouped_matmul(x, weights, sizes, x_scale=x_scale, implementation=backend)
-    assert_close(plain, oracle.matmul(x, real, sizes, x_scale))
+    assert_close(plain, oracle.matmul(x, real, sizes, x_scale), tolerance(backend))
     assert not np.asarray(plain)[np.isnan(x_scale)].any()
 
     want = oracle.finalize(x, real, sizes, index, 7, x_scale, routing_weights)
@@ -104,4 +125,4 @@ def assert_both_matmuls(backend, rng, kind, sizes, shape, groups=1, offset=False
     options |= {"shared": shared, "shared_weight": 0.5, "shared_offset": 2}
     got = grouped_matmul_finalize_routing(x, weights, sizes, index, num_rows=7, **options)
     assert got.dtype == np.float32
-    assert_close(got, want)
+    assert_close(got, want, tolerance(backend))

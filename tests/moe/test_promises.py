@@ -21,6 +21,8 @@ from tests.moe.harness import (
     each_backend,
     each_backend_and_transformation,
     each_float_backend,
+    fitted,
+    small_weights,
 )
 from tests.moe.oracle import draw_rows, draw_weights
 from tests.support import (
@@ -35,7 +37,8 @@ from tests.support import (
 
 @each_backend_and_transformation
 def test_transformations(backend, transformation, rng):
-    weights, real = draw_weights(rng, "int4", (3, 64, 16), groups=2)
+    k, n, groups = small_weights(backend, 64, 16, 2)
+    weights, real = draw_weights(rng, "int4", (3, k, n), groups)
 
     def finalize(x, sizes, index, routing_weights):
         options = {"routing_weights": routing_weights, "implementation": backend}
@@ -43,7 +46,7 @@ def test_transformations(backend, transformation, rng):
 
     examples, wanted = [], []
     for sizes in (np.int32([2, 0, 7]), np.int32([4, 4, 2])):
-        x, index = draw_rows(rng, "int4", (10, 64)), rng.integers(0, 4, 10, np.int32)
+        x, index = draw_rows(rng, "int4", (10, k)), rng.integers(0, 4, 10, np.int32)
         examples.append((x, sizes, index, rng.random(10, "f4")))
         wanted.append(oracle.finalize(x, real, sizes, index, 4, np.ones(10), examples[-1][-1]))
     assert_transforms_on(backend, transformation, finalize, examples, wanted)
@@ -122,7 +125,7 @@ def test_empty_arrays(backend, empty):
 def test_a_nan_scale_stays_in_its_token_and_its_expert(backend, rng):
     (weights, _), x = draw_weights(rng, "int4", (4, 32, 8)), draw_rows(rng, "int4", (7, 32))
     weights = Int4Weights(weights.packed, weights.scale.at[1:3].set(np.nan))
-    call = (x, weights, [3, 0, 2, 2], [0, 1, 2, 3, -1, 4, 9])
+    call = (*fitted(backend, x, weights), [3, 0, 2, 2], [0, 1, 2, 3, -1, 4, 9])
     x_scale = [1, np.nan, 1, 1, 1, 1, np.nan]
     out = grouped_matmul_finalize_routing(
         *call, num_rows=5, x_scale=x_scale, implementation=backend
@@ -132,6 +135,7 @@ def test_a_nan_scale_stays_in_its_token_and_its_expert(backend, rng):
 
 @each_backend
 @pytest.mark.parametrize(("m", "tokens"), [(0, 3), (3, 0)])
+@pytest.mark.beyond_ascend("not 32")
 def test_quantized_calls_without_rows(backend, m, tokens, rng):
     call = (np.ones((m, 32), "i1"), draw_weights(rng, "int4", (1, 32, 8))[0], [m], np.arange(m))
     out = grouped_matmul_finalize_routing(*call, num_rows=tokens, implementation=backend)

@@ -8,12 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxaclnn import Int4Weights, grouped_matmul, grouped_matmul_finalize_routing, quantize_int4
+from tests.ascend.harness import beyond, with_samples
 from tests.backends import is_interpreted
 from tests.moe import oracle
 from tests.moe.harness import (
     assert_both_matmuls,
     each_backend,
     each_float_backend,
+    fitted,
     on_any_routing,
     sizes_for,
 )
@@ -25,8 +27,10 @@ SIZES = st.lists(st.integers(-1, 13), min_size=4, max_size=4)  # they may total 
 
 @each_backend
 @pytest.mark.parametrize(
-    ("kind", "groups", "offset"), [("int4", 1, False), ("int4", 3, True), ("int8", 2, True)]
+    ("kind", "groups", "offset"),
+    [("int4", 1, False), beyond("offset", "int4", 3, True), beyond("int4", "int8", 2, True)],
 )
+@pytest.mark.sampled_on_ascend
 def test_any_routing(backend, kind, groups, offset):
     @on_any_routing(backend)
     def _(sizes, rng):
@@ -93,6 +97,7 @@ def test_default_tiles_with_scale_groups_of_128(kind, rng):
 
 
 @each_backend
+@pytest.mark.beyond_ascend("not 96")
 def test_columns_that_do_not_fill_a_word(backend, rng):
     weights = quantize_int4(rng.standard_normal((2, 96, 19)), group_size=32)
     x = draw_rows(rng, "int4", (5, 96))
@@ -111,38 +116,41 @@ def by_expert(columns, scales):
 @each_backend
 class TestKnownValues:
     def test_worked_example(self, backend):
+        weights = by_expert([[1, 1], [7, 7], [2, -1]], [1, 1, 0.5])
+        x, weights = fitted(backend, [[1, 2], [3, 4], [-128, 127], [9, 9]], weights)
         out = grouped_matmul_finalize_routing(
-            [[1, 2], [3, 4], [-128, 127], [9, 9]],
-            by_expert([[1, 1], [7, 7], [2, -1]], [1, 1, 0.5]),
+            x,
+            weights,
             [2, 0, 1],
             [2, 0, 2, 1],
             num_rows=4,
             x_scale=[1, 2, 1, np.nan],
             routing_weights=[0.5, 0.25, 1, 1],
-            shared=np.full((1, 8), 4, jnp.bfloat16),
+            shared=np.full((1, weights.shape[2]), 4, jnp.bfloat16),
             shared_weight=0.5,
             shared_offset=2,
             implementation=backend,
         )
-        np.testing.assert_array_equal(out, np.tile([[3.5], [0], [-188], [0]], 8))
+        np.testing.assert_array_equal(out, np.tile([[3.5], [0], [-188], [0]], weights.shape[2]))
 
     @pytest.mark.parametrize("padding", [0, -1])
     def test_padding_rows(self, backend, padding):
-        call = (np.ones((8, 32), "i1"), by_expert([[1] * 32] * 2, [1, 1]), [2, 1])
+        call = (*fitted(backend, np.ones((8, 32), "i1"), by_expert([[1] * 32] * 2, [1, 1])), [2, 1])
         options = {"routing_weights": [1] * 3 + [np.nan] * 5, "implementation": backend}
         out = grouped_matmul_finalize_routing(
             *call, [0, 1, 1] + [padding] * 5, num_rows=3, **options
         )
         assert out[:, 0].tolist() == [32, 64, 0]
 
-    @pytest.mark.parametrize("others", [0, 511])
+    @pytest.mark.parametrize("others", with_samples([0, 511], 0))
     def test_terms_are_added_in_row_order(self, backend, others):
-        weights = by_expert([[1]] * 4, [2**24, 1, -(2**24), 3])
-        call = (np.ones((3 + others, 1), "i1"), weights, [1, 1, 1, others])
+        weights = by_expert([[1]] * 4, [2**8, 1, -(2**8), 3])
+        call = (*fitted(backend, np.ones((3 + others, 1), "i1"), weights), [1, 1, 1, others])
+        x_scale = np.float32([2**16, 1, 2**16] + [1] * others)  # CANN's products end at 65504
         index = [others] * 3 + list(range(others))
         first, *later = (
             grouped_matmul_finalize_routing(
-                *call, index, num_rows=others + 1, implementation=backend
+                *call, index, num_rows=others + 1, x_scale=x_scale, implementation=backend
             )
             for _ in range(2 if is_interpreted(backend) else 100)
         )
@@ -152,7 +160,9 @@ class TestKnownValues:
     def test_huge_counts_do_not_wrap(self, backend):
         weights = by_expert([[1], [2], [3]], [1, 1, 1])
         sizes = [1, 2**31 - 1, 2**31 - 1]
-        out = grouped_matmul(np.ones((3, 1), "i1"), weights, sizes, implementation=backend)
+        out = grouped_matmul(
+            *fitted(backend, np.ones((3, 1), "i1"), weights), sizes, implementation=backend
+        )
         assert out[:, 0].tolist() == [1, 2, 2]
 
 
