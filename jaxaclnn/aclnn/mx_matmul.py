@@ -8,7 +8,7 @@ from jax import lax
 
 from jaxaclnn import arguments, dispatch
 from jaxaclnn.arguments import ArrayInput
-from jaxaclnn.errors import require
+from jaxaclnn.errors import invalid, require
 from jaxaclnn.mx import api
 from jaxaclnn.mx.format import BLOCK, ELEMENT_TYPES, MXArray, scale_codes
 from jaxaclnn.numerics import ceil_div
@@ -57,6 +57,8 @@ def quant_batch_matmul_inplace_add(
     ):
         require(arguments.static_bool(name, given) == only, name, given, str(only))
     arguments.static_bool("strict", strict)
+    if isinstance(group_size, list | tuple):
+        raise invalid("group_size", group_size, "one integer, 32, which stands for [1, 1, 32]")
     lhs = _operand("x1", x1, x1_scale, None)
     k, m = lhs.shape
     rhs = _operand("x2", x2, x2_scale, k)
@@ -84,6 +86,13 @@ def _operand(name: str, elements: Any, scales: Any, k: int | None) -> MXArray:
     k, columns = elements.shape
     require(k, name, f"shape {elements.shape}", "k of at least 1")
     codes = scale_codes(f"{name}_scale", scales)
+    if name == "x1" and codes.shape == (k, ceil_div(columns, 64), 2) != (
+        ceil_div(k, 64),
+        columns,
+        2,
+    ):
+        expected = "[k, m], with scales [k / 64, m, 2]: the stored arrays, not transposed views"
+        raise invalid(name, f"shape {elements.shape} with scales {codes.shape}", expected)
     arguments.shape(f"{name}_scale", codes, k_over_64=ceil_div(k, 64), columns=columns, pair=2)
     by_block = codes.swapaxes(1, 2).reshape(2 * len(codes), columns)
     return MXArray(elements, by_block[: ceil_div(k, BLOCK)])

@@ -219,6 +219,8 @@ def _fit_table(
 ) -> list[Indices]:
     """Returns the offsets, having checked that `table` covers every sequence."""
     sequences = query_offsets.size - 1
+    axes = "[sequences or 1, heads or 1, rows, keys]; add the missing axes, as in x[None, None]"
+    require(table.ndim >= 4, name, f"shape {table.shape}", axes)
     arguments.shape(name, table, sequences=(sequences, 1), heads=(heads, 1), rows=None, keys=None)
     return [
         checks.covered(name, offsets, size, what) if size != 1 else offsets

@@ -6,14 +6,15 @@ from jax import lax
 
 from jaxaclnn.mx.format import (
     BIAS,
+    BLOCK,
     NAN_CODE,
     MXArray,
     bits_of,
     decode,
-    in_blocks,
     times_power_of_two,
 )
 from jaxaclnn.numerics import contract
+from jaxaclnn.tiling import Tile
 from jaxaclnn.transforms import full
 
 
@@ -26,7 +27,13 @@ def matmul_add(acc: jax.Array | None, lhs: MXArray, rhs: MXArray) -> jax.Array:
 
 def block_product(lhs: MXArray, rhs: MXArray, block: jax.Array) -> jax.Array:
     """One block's term. The exponents are added first, as either scale alone may not fit."""
-    a, b = (decode(in_blocks(bits_of(x.elements))[block], x.elements.dtype) for x in (lhs, rhs))
+    # Sliced, since XLA would move a padding of all the blocks out of a loop, even an empty one.
+    k, first = lhs.shape[0], BLOCK * jnp.asarray(block, jnp.int32)
+    rows = Tile(first, first + BLOCK, min(BLOCK, k), k)
+    a, b = (
+        decode(jnp.where(rows.owned(2), bits_of(rows.read(x.elements)), 0), x.elements.dtype)
+        for x in (lhs, rhs)
+    )
     # bfloat16 holds both exactly, and a TPU takes seconds longer to compile a float32 dot.
     dot = contract("km,kn->mn", a.astype(jnp.bfloat16), b.astype(jnp.bfloat16))
     row = lhs.scales[block].astype(jnp.int32)[:, None]

@@ -111,3 +111,12 @@ def test_invalid(name, change, m):
 def test_missing(name):
     with refused(name, 161001):
         call(**{name: None}, transpose_x2=True)
+
+
+def test_torch_npus_conventions_get_advice():
+    x, scales = np.ones((128, 4), E4M3), np.full((2, 4, 2), 127, "u1")
+    call = {"x2": x, "x2_scale": scales, "y": np.zeros((4, 4), "f4")}
+    with pytest.raises(ValueError, match="not transposed views"):
+        aclnn.quant_batch_matmul_inplace_add(x1=x.T, x1_scale=scales.swapaxes(0, 1), **call)
+    with pytest.raises(ValueError, match="one integer, 32"):
+        aclnn.quant_batch_matmul_inplace_add(x1=x, x1_scale=scales, group_size=[1, 1, 32], **call)

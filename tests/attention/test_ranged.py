@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxaclnn import TpuAttentionTiles
-from jaxaclnn.attention import ranged
-from jaxaclnn.attention.problem import Band, Problem
+from jaxaclnn.attention import guards, ranged
+from jaxaclnn.attention.problem import Band, Operands, Problem
 from jaxaclnn.attention.tpu import stream
 from tests.attention.oracle import offsets
 from tests.support import refused
@@ -58,3 +58,22 @@ def test_steps_cover_what_is_seen_and_little_else(band, q_lengths, kv_lengths):
 def test_tiles_that_a_tpu_cannot_take(name, value):
     with refused(name):
         TpuAttentionTiles(**{name: value})
+
+
+def test_a_bad_key_or_cotangent_reaches_exactly_the_pairs_that_it_is_in():
+    cu = jnp.array([0, 2, 6])
+    problem, x = Problem(cu, cu, 1.0, Band(1, 0)), jnp.ones((7, 2, 1))
+    ranges, key = ranged.key_ranges(problem, 7), x[:, :1]
+    operands = Operands(x, key.at[1].set(jnp.inf), key.at[3].set(jnp.nan))
+    spoiled = guards.sees_bad_key(operands, ranges)
+    assert np.argwhere(spoiled.all(1)).ravel().tolist() == [1, 3, 4] and spoiled.sum() == 6
+
+    bad = jnp.zeros((7, 2), bool).at[jnp.array([2, 5, 6]), 1].set(True)
+    grads = Operands(x, key, key)
+    grads = guards.finish_gradients(
+        problem, operands, grads, bad, ranges, ranged.transposed(ranges, 7)
+    )
+    assert [np.argwhere(np.isnan(x))[:, 0].tolist() for x in grads[:3]] == [
+        [2, 5],
+        *[[2, 4, 5]] * 2,
+    ]

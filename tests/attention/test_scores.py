@@ -150,6 +150,7 @@ def kept_bits(backend, lengths, heads, seed=0, **options):
 
 
 class TestDropout:
+    @pytest.mark.sampled
     @each_backend
     def test_both_passes_use_the_bits_that_other_tiles_draw(self, backend, rng):
         on = traits(backend)

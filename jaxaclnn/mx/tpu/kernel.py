@@ -18,6 +18,8 @@ from jaxaclnn.mx.tpu.tiles import TpuMXTiles, fitted, vmem_bytes
 from jaxaclnn.numerics import ceil_div
 from jaxaclnn.pallas.tpu import launch
 
+_TINY = 4096  # XLA may keep smaller arrays in scalar memory, and fails if told otherwise
+
 
 def matmul_add(
     acc: jax.Array | None, lhs: MXArray, rhs: MXArray, *, tiles: TpuMXTiles
@@ -66,6 +68,8 @@ def _dots(tiles: TpuMXTiles, acc: jax.Array | None, lhs: MXArray, rhs: MXArray) 
 
 def _in_hbm(x: jax.Array) -> jax.Array:
     """Where XLA moves a whole array to VMEM instead, a step takes a fifth more bundles on a v6e."""
+    if x.size <= _TINY:
+        return x
     return pltpu.with_memory_space_constraint(x, pltpu.HBM)
 
 
