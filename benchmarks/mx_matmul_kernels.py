@@ -29,7 +29,7 @@ class Platform(NamedTuple):
 def tpu_peer(tiles: tuple[int, int, int], acc: Any, a: Any, b: Any) -> jax.Array:
     from jax.experimental.pallas.ops.tpu.matmul import matmul
 
-    return acc + matmul(a, b, block_shape=tiles[:2], block_k=tiles[2])
+    return acc + matmul(a, b, block_shape=tiles[:2], block_k=tiles[2]).astype(acc.dtype)
 
 
 def gpu_peer(setting: tuple[int, int, str], acc: Any, a: Any, b: Any) -> jax.Array:

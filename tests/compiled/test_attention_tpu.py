@@ -49,9 +49,9 @@ def assert_has_kernels(chip, function, *arrays):
     ],
 )
 def test_production_shapes(chip, shape):
-    *arrays, _ = call = shapes(*SHAPES[shape])
+    q, k, v, _ = call = shapes(*SHAPES[shape])
     scratch = assert_has_kernels(chip, both_passes, *call).memory_analysis().temp_size_in_bytes
-    assert scratch <= 4 * sum(2 * x.size for x in arrays)
+    assert scratch <= 4 * sum(2 * x.size for x in (q, k, v, q))  # the last is the cotangent
 
 
 @pytest.mark.parametrize(
