@@ -49,6 +49,7 @@ def attention_step(backend):
 
 
 @each_backend
+@pytest.mark.beyond_ascend("dropout")
 def test_explicitly_split_heads_need_no_communication(backend, rng):
     on, mesh = traits(backend), jax.make_mesh((2,), ("model",), (AxisType.Explicit,))
     learned = {"alibi_slopes": rng.random(4, "f4"), "sinks": rng.random(4, "f4")}

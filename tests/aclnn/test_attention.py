@@ -89,10 +89,15 @@ MODES = {
 }
 
 
-def covered(cases, with_tables):
+def covered(cases, with_tables, **marks):
     """Each case on each back end, leaving the kernels out of those `with_tables`."""
     return [
-        pytest.param(*backend.values, case, id=f"{backend.id}-{case}", marks=backend.marks)
+        pytest.param(
+            *backend.values,
+            case,
+            id=f"{backend.id}-{case}",
+            marks=[*backend.marks, *marks.get(case, [])],
+        )
         for case in cases
         for backend in WITH_TABLES + ([] if case in with_tables else KERNELS)
     ]
@@ -137,9 +142,19 @@ FORMS = {
     ),
     "table": (SQUARE, {"real_shift": (3, 4, 1024, 11), **CAUSAL}),
 }
+PACKED = [pytest.mark.beyond_ascend("compressed table")]
 
 
-@pytest.mark.parametrize(("backend", "form"), covered(FORMS, ("per_key", "full", "table")))
+@pytest.mark.parametrize(
+    ("backend", "form"),
+    covered(
+        FORMS,
+        ("per_key", "full", "table"),
+        per_key=PACKED,
+        full=PACKED,
+        cut=[pytest.mark.sampled_on_ascend],
+    ),
+)
 def test_forms_of_bias_mask_and_dropout(backend, form, rng):
     check_form(backend, form, rng, traced=False)
 
@@ -218,9 +233,16 @@ DISTANCE = -np.abs(np.subtract(*np.indices((3, 3)))).astype("f4").ravel()
     ("options", "sums", "out"),
     [
         ({}, [1.606531, 1.974410], [10, 16.224593, 28.266371]),
-        ({"real_shift": DISTANCE, "pse_type": 0}, [1.223130, 1.272917], [10, 18.175745, 35.320815]),
+        pytest.param(
+            {"real_shift": DISTANCE, "pse_type": 0},
+            [1.223130, 1.272917],
+            [10, 18.175745, 35.320815],
+            marks=PACKED,
+        ),
         ({"real_shift": [1.0], "pse_type": 2}, [1.223130, 1.272917], [10, 18.175745, 35.320815]),
-        ({"real_shift": DISTANCE}, [1.367879, 1.503215], [10, 17.310586, 32.404513]),
+        pytest.param(
+            {"real_shift": DISTANCE}, [1.367879, 1.503215], [10, 17.310586, 32.404513], marks=PACKED
+        ),
         ({"real_shift": [1.0], "pse_type": 3}, [1.223130, 1.312568], [10, 18.175745, 34.555914]),
         (
             {"drop_mask": [0x59, 1], "keep_prob": 0.5},

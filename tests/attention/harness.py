@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from jaxaclnn import AttentionTiles, GpuAttentionTiles, TpuAttentionTiles, varlen_attention
+from tests.ascend.harness import ASCEND
 from tests.attention import oracle
 from tests.backends import kernel_params
 from tests.pallas import interpreter
@@ -17,7 +18,11 @@ interpreter.speed_up()
 
 SMALL_TILES = AttentionTiles(((8, 8), (3, 5)), overhead=1)
 
-WITH_TABLES = [pytest.param(SMALL_TILES, id="xla"), pytest.param("reference", id="reference")]
+WITH_TABLES = [
+    pytest.param(SMALL_TILES, id="xla"),
+    pytest.param("reference", id="reference"),
+    ASCEND,
+]
 KERNELS = kernel_params("tpu", TpuAttentionTiles((128, 128), (128, 128)))
 KERNELS += kernel_params("gpu", GpuAttentionTiles(128, 128, 64, stages=2, blocks=2))
 
@@ -35,6 +40,7 @@ class Traits(NamedTuple):
     stretch: int = 1  # what makes a length of 10 span more than a tile
     tables: bool = True  # whether it takes dense masks, biases and drop masks
     largest_head: int = 2**31
+    dropout: float = 0.2  # for tests that are about something else
 
     def draw(self, rng, *lengths, **options):
         return oracle.draw(rng, *lengths, **{"dtype": self.dtype} | options)
@@ -56,6 +62,8 @@ def traits(backend):
         return Traits(low_types=("bfloat16",), stretch=13, tables=False, largest_head=256)
     if isinstance(backend, GpuAttentionTiles):
         return Traits("float16", 2e-3, stretch=13, tables=False, largest_head=256)
+    if backend == "ascend":
+        return Traits(largest_head=768, dropout=0.0)
     return Traits()
 
 

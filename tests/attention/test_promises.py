@@ -10,6 +10,7 @@ from jax import P
 from jax.experimental import checkify
 
 from jaxaclnn import ATTENTION_RESIDUALS, varlen_attention
+from tests.ascend.harness import beyond, with_samples
 from tests.attention import oracle
 from tests.attention.harness import SMALL_TILES, each_backend, expected, run, traits
 from tests.attention.oracle import offsets
@@ -38,7 +39,11 @@ def test_one_compile_serves_all_lengths_and_dropout_keys(backend, rng):
     @jax.grad
     def step(x, cu, key):
         traces.append(None)
-        options = {"dropout_rate": 0.1, "dropout_key": key, "implementation": backend}
+        options = {
+            "dropout_rate": traits(backend).dropout,
+            "dropout_key": key,
+            "implementation": backend,
+        }
         return varlen_attention(x, x, x, cu, is_causal=True, **options).sum()
 
     x = rng.standard_normal((16, 1, 4)).astype(traits(backend).dtype)
@@ -49,6 +54,7 @@ def test_one_compile_serves_all_lengths_and_dropout_keys(backend, rng):
 
 
 @each_backend
+@pytest.mark.sampled_on_ascend
 def test_padding_is_inert_and_runs_repeat(backend, rng):
     arrays = traits(backend).draw(rng, [3, 5], rows=(12, 12))
     got = out, lse, *grads = run(backend, *arrays, CU, is_causal=True)
@@ -60,6 +66,7 @@ def test_padding_is_inert_and_runs_repeat(backend, rng):
 @each_backend
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
 @pytest.mark.parametrize("operand", range(4), ids=["query", "key", "value", "cotangent"])
+@pytest.mark.sampled_on_ascend
 def test_a_bad_number_shows_where_it_is_seen_and_nowhere_else(backend, operand, bad, rng):
     arrays = traits(backend).draw(rng, [3, 5], rows=(12, 12))
     clean = run(backend, *arrays, CU, is_causal=True)
@@ -79,7 +86,11 @@ def test_a_bad_number_shows_where_it_is_seen_and_nowhere_else(backend, operand, 
 @each_backend
 @pytest.mark.parametrize(
     ("rows", "cu_q", "cu_kv"),
-    [((0, 4), [0, 0], [0, 4]), ((4, 0), [0, 3], [0, 0]), ((4, 4), [0], [0])],
+    [
+        beyond("T = 0", (0, 4), [0, 0], [0, 4]),
+        beyond("T = 0", (4, 0), [0, 3], [0, 0]),
+        beyond("B = 0", (4, 4), [0], [0]),
+    ],
     ids=["no_queries", "no_keys", "no_sequences"],
 )
 def test_empty_arrays(backend, rows, cu_q, cu_kv, rng):
@@ -95,7 +106,7 @@ def test_empty_arrays(backend, rows, cu_q, cu_kv, rng):
 
 
 @each_backend
-@pytest.mark.parametrize("transformation", TRANSFORMATIONS)
+@pytest.mark.parametrize("transformation", with_samples(TRANSFORMATIONS, "vmap", "shard_map"))
 def test_transformations(backend, transformation, rng):
     skip_what_an_interpreter_cannot(backend, transformation)
     options = {"is_causal": True, "alibi_slopes": np.linspace(0, 1, 4, dtype="f4")}
@@ -130,7 +141,11 @@ def test_gradient_through_vmap_with_shared_keys(backend, rng):
 @each_backend
 def test_heads_split_over_devices_need_no_communication(backend, rng):
     arrays = traits(backend).draw(rng, [3, 5], heads=(8, 4))
-    options = {"is_causal": True, "dropout_rate": 0.2, "dropout_key": jax.random.key(1)}
+    options = {
+        "is_causal": True,
+        "dropout_rate": traits(backend).dropout,
+        "dropout_key": jax.random.key(1),
+    }
 
     def shard(q, k, v, dy):
         def total(q, k, v):

@@ -62,6 +62,7 @@ def test_range_masks_over_any_lengths(backend, mask, devices, q_lengths, kv_leng
 
 
 @each_backend
+@pytest.mark.beyond_ascend("soft cap")
 def test_alibi_cap_sinks_and_dropout_equal_one_device(backend, rng):
     on, q_lengths, kv_lengths = traits(backend), [17, 0, 9], [21, 3, 5]
     arrays = on.draw(rng, q_lengths, kv_lengths, heads=(2, 1), rows=(30, 32))

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from jaxaclnn import AttentionTiles, varlen_attention
+from tests.ascend.harness import ASCEND, beyond, with_samples
 from tests.attention import oracle
 from tests.attention.harness import (
     SMALL_TILES,
@@ -25,17 +26,25 @@ from tests.support import assert_trees_close, scratch_bytes
     ids=["own", "shared", "per_key"],
 )
 @each_backend_with_tables
+@pytest.mark.beyond_ascend("soft cap")
 def test_everything_at_once(backend, table, slopes, rng):
     check_learned_terms(backend, table, slopes, rng)
 
 
 @each_backend
 @pytest.mark.parametrize("slopes", [pytest.param((4, 4), marks=pytest.mark.sampled), (4,)], ids=str)
+@pytest.mark.beyond_ascend("soft cap")
 def test_everything_but_tables_at_once(backend, slopes, rng):
     check_learned_terms(backend, None, slopes, rng)
 
 
-def check_learned_terms(backend, table, slopes, rng):
+@pytest.mark.parametrize("backend", [ASCEND])
+@pytest.mark.parametrize("slopes", with_samples([(4, 4), (4,)], (4, 4)), ids=str)
+def test_everything_but_tables_and_the_cap_at_once(backend, slopes, rng):
+    check_learned_terms(backend, None, slopes, rng, cap=None)
+
+
+def check_learned_terms(backend, table, slopes, rng, cap=1.5):
     on = traits(backend)
     q_lengths, kv_lengths = on.longer([11, 0, 3, 9]), on.longer([13, 2, 0, 5])
     both = offsets(q_lengths), offsets(kv_lengths)
@@ -47,7 +56,7 @@ def check_learned_terms(backend, table, slopes, rng):
         "sinks": rng.standard_normal(4).astype("f4"),
     }
     options = {"local_window_size": tuple(on.longer((9, 3))), "align": "bottom_right"}
-    options |= {"logit_softcap": 1.5, "scale": 0.7}
+    options |= {"logit_softcap": cap, "scale": 0.7}
     if table is not None:
         learned["bias"] = rng.standard_normal(table).astype("f4")
         options["mask"] = rng.random(table) < 0.7
@@ -80,7 +89,7 @@ def check_learned_terms(backend, table, slopes, rng):
     [
         {"scale": -0.5},
         {"scale": 0.0},
-        {"logit_softcap": 0.7},
+        beyond("soft cap", {"logit_softcap": 0.7}),
         {"sinks": np.float32([3, -np.inf, 0, 90])},
     ],
     ids=["negative_scale", "no_scale", "cap", "sinks"],
@@ -92,6 +101,7 @@ def test_one_option_at_a_time(backend, options, rng):
 
 
 @each_backend_with_tables
+@pytest.mark.beyond_ascend("bias")
 def test_additive_masks_of_minus_infinity_or_a_huge_number(backend, rng):
     call = (*draw(rng, [10]), [0, 10])
     bias = np.where(rng.random((1, 1, 10, 10)) < 0.5, -np.inf, 0).astype("f4")
@@ -105,14 +115,14 @@ def test_additive_masks_of_minus_infinity_or_a_huge_number(backend, rng):
 @each_backend_with_tables
 def test_a_key_that_the_dense_mask_hides_may_hold_nan(backend, rng):
     q, k, v, dy = draw(rng, [10])
-    mask = (np.arange(10) != 4).astype(np.uint8).reshape(1, 1, 1, 10)
+    mask = np.tile(np.arange(10) != 4, (1, 1, 10 if backend == "ascend" else 1, 1)).astype(np.uint8)
     want = oracle.native(q, k, v, dy, [0, 10], mask=mask)
     k[4] = v[4] = np.nan
     assert_trees_close(run(backend, q, k, v, dy, [0, 10], mask=mask), expected(want))
 
 
 @each_backend
-@pytest.mark.parametrize("cap", [None, 2.0])
+@pytest.mark.parametrize("cap", [None, beyond("soft cap", 2.0)])
 @pytest.mark.parametrize("cu", [[0, 5], [0, 5, 8]], ids=["padding", "neighbour"])
 def test_products_that_overflow_stay_out_of_other_rows(backend, cap, cu, rng):
     on = traits(backend)
@@ -152,6 +162,7 @@ def kept_bits(backend, lengths, heads, seed=0, **options):
 class TestDropout:
     @pytest.mark.sampled
     @each_backend
+    @pytest.mark.beyond_ascend("dropout")
     def test_both_passes_use_the_bits_that_other_tiles_draw(self, backend, rng):
         on = traits(backend)
         lengths = on.longer([12, 7])
