@@ -10,7 +10,7 @@ import jax
 
 from benchmarks import peers, timing
 
-NAMES = ("attention", "grouped_matmul", "mx_matmul", "exchange")
+NAMES = ("attention", "grouped_matmul", "mx_matmul", "exchange", "startup")
 
 
 def main() -> None:

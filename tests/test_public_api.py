@@ -8,7 +8,7 @@ import inspect
 from pathlib import Path
 
 import jaxaclnn
-from jaxaclnn import aclnn
+from jaxaclnn import aclnn, ascend
 
 PINNED = Path(__file__).with_name("public_api.txt")
 
@@ -49,7 +49,7 @@ def described(name, value):
 def lines():
     return [
         line
-        for module in (jaxaclnn, aclnn)
+        for module in (jaxaclnn, aclnn, ascend)
         for name in sorted(module.__all__)
         for line in described(f"{module.__name__}.{name}", getattr(module, name))
     ]

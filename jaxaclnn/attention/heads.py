@@ -38,7 +38,7 @@ def on_each_shard(
     )
     specs = (
         dataclasses.replace(sharding.replicated(problem), mask=mask),
-        Operands(spec, spec, spec, bias, slopes, sinks),
+        Operands._make((spec, spec, spec, bias, slopes, sinks)),
         *jax.tree.map(lambda _: spec, by_row),
     )
 

@@ -99,10 +99,11 @@ def _attend(
 ) -> tuple[jax.Array, jax.Array]:
     axes = varying_axes((problem, operands, lax.axis_index(devices.axis_name)))
     problem, operands = vary((problem, operands), axes)
-    operands = Operands(*map(devices.deal, operands[:3]), *operands[3:])
+    query, key, value = map(devices.deal, operands[:3])
+    operands = operands._replace(query=query, key=key, value=value)
 
     piece = ring.Piece(jnp.int32(0), jnp.int32(0))
-    halves = Operands(*(x[: len(x) // 2] for x in operands[:3]), slopes=operands.slopes)
+    halves = Operands(*(x[: len(x) // 2] for x in operands[:3]))._replace(slopes=operands.slopes)
     inner = dispatch.choose(wish, vjp.BACKENDS, ring.between(problem, piece, piece), halves)
     plan = dispatch.Plan("ring", ring.__name__, dataclasses.replace(devices, plan=inner))
     result, lse = vjp.differentiable(plan, problem, operands)

@@ -121,7 +121,8 @@ def backward(
     }
     zeros = Operands(full(query.shape, 0, buffer_type(query.dtype), like=query), **summed)
     grads = _for_each_row_tile(problem, total, tiles, row_tile, zeros)
-    return Operands(*(x.astype(query.dtype) for x in grads[:3]), *grads[3:])
+    d_query, d_key, d_value = (x.astype(query.dtype) for x in grads[:3])
+    return grads._replace(query=d_query, key=d_key, value=d_value)
 
 
 def _add_logit_gradients(

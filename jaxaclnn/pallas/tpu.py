@@ -1,7 +1,7 @@
 """Launches a Mosaic TPU kernel, on the chip or in the interpreter."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 from jax.experimental import pallas as pl
@@ -18,7 +18,7 @@ def launch(
     name: str,
     out_shape: Any,
     grid: Sequence[Any],
-    semantics: Sequence[str],
+    semantics: Sequence[Literal["parallel", "arbitrary"]],
     in_specs: Sequence[Any],
     out_specs: Any,
     scratch_shapes: Sequence[Any] = (),

@@ -102,7 +102,8 @@ def backward(
             pltpu.VMEM((2, together, height, rows), jnp.float32),
             pltpu.SemaphoreType.DMA((2,)),
             _Rows(
-                *(pltpu.VMEM((2, together, rows, x.shape[2]), x.dtype) for x in streamed[:2]),
+                pltpu.VMEM((2, together, rows, k.shape[2]), k.dtype),
+                pltpu.VMEM((2, together, rows, v.shape[2]), v.dtype),
                 pltpu.VMEM((2, together, streamed.vectors.shape[1], rows), jnp.int32),
             ),
             *stream.scratch(),
@@ -199,9 +200,8 @@ def _kernel(
 
     def sources(tile: Any, step: Any) -> _Rows:
         heads, span = place(tile, step)
-        return _Rows(
-            *(x.at[heads, span] for x in streamed[:2]), streamed.vectors.at[heads, :, span]
-        )
+        query, d_out, vectors = streamed
+        return _Rows(query.at[heads, span], d_out.at[heads, span], vectors.at[heads, :, span])
 
     def d_query_copy(step: Any, *, back: bool) -> Any:
         heads, span = place(tile, step)
@@ -249,7 +249,7 @@ def _add_gradients(
     scoring, dtype = settings.scoring, loaded.query.dtype
     dtypes, tree = jax.tree.flatten(settings.vector_types)
     vectors = (lax.bitcast_convert_type(loaded.vectors[n : n + 1], x) for n, x in enumerate(dtypes))
-    window, rows, lse, delta = tree.unflatten(vectors)
+    window, rows, lse, delta = jax.tree.unflatten(tree, vectors)
 
     dots = matmul(resident.key[...], loaded.query[...], rhs_axis=1)
     key = first_key + lax.broadcasted_iota(jnp.int32, dots.shape, 0)
