@@ -47,8 +47,8 @@ test-all: .venvs/test/ready
 	.venvs/test/bin/python -m pytest -q -m slow
 
 lint: .venvs/test/ready
-	.venvs/test/bin/python -m ruff check . scripts/run-notebooks
-	.venvs/test/bin/python -m ruff format --check . scripts/run-notebooks
+	.venvs/test/bin/python -m ruff check . scripts/run-notebooks scripts/draw-speedups
+	.venvs/test/bin/python -m ruff format --check . scripts/run-notebooks scripts/draw-speedups
 	.venvs/test/bin/python -m mypy
 
 bench: .venvs/demo/ready .venvs/peers/ready
