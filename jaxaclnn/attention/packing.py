@@ -34,7 +34,7 @@ def offsets_to_lengths(offsets: ArrayInput) -> jax.Array:
 
 
 def offsets_to_segment_ids(offsets: ArrayInput, num_tokens: int) -> jax.Array:
-    """Each token's sequence, as int32 [num_tokens]; -1 on padding.
+    """Each token's sequence, as int32 [num_tokens]; -1 on padding. `num_tokens` is static.
 
     >>> jaxaclnn.offsets_to_segment_ids([0, 2, 2, 3], 4).tolist()
     [0, 0, 2, -1]
@@ -45,6 +45,8 @@ def offsets_to_segment_ids(offsets: ArrayInput, num_tokens: int) -> jax.Array:
 
 def offsets_to_positions(offsets: ArrayInput, num_tokens: int) -> jax.Array:
     """Each token's position inside its sequence, as int32 [num_tokens]; -1 on padding.
+
+    `num_tokens` is static.
 
     >>> jaxaclnn.offsets_to_positions([0, 2, 2, 3], 4).tolist()
     [0, 1, 0, -1]
@@ -57,6 +59,7 @@ def segment_ids_to_offsets(segment_ids: ArrayInput, num_sequences: int) -> jax.A
     """Offsets [num_sequences + 1] from ascending ids that count from 0, then negative padding.
 
     If your ids count from 1 and pad with 0, subtract 1. Bad traced ids are counted as if sorted.
+    The result is int32, and `num_sequences` is static.
 
     >>> jaxaclnn.segment_ids_to_offsets([0, 0, 2, -1], 3).tolist()
     [0, 2, 2, 3]
@@ -73,6 +76,7 @@ def positions_to_offsets(positions: ArrayInput, num_sequences: int) -> jax.Array
     """Offsets [num_sequences + 1]: each position 0 starts a sequence, and negative ones pad.
 
     The first token always starts one. Unused slots are empty, and surplus traced ones are padding.
+    The result is int32, and `num_sequences` is static.
 
     >>> jaxaclnn.positions_to_offsets([0, 1, 0, -1], 3).tolist()
     [0, 2, 3, 3]
@@ -92,8 +96,8 @@ def pack(
 ) -> tuple[jax.Array, jax.Array]:
     """A right-padded batch [B, S, ...] as packed rows [num_tokens, ...], and their offsets.
 
-    `num_tokens` is B * S by default, and spare rows are zeros. Traced lengths that do not fit are
-    cut short.
+    `num_tokens` is static, B * S by default, and spare rows are zeros. Traced lengths that do not
+    fit are cut short.
 
     >>> rows, offsets = jaxaclnn.pack([[1, 2, 9], [3, 9, 9]], [2, 1], 4)
     >>> rows.tolist(), offsets.tolist()
@@ -115,6 +119,8 @@ def pack_named(name: str, padded: jax.Array, lengths: Any, total: int) -> tuple[
 
 def unpack(packed: ArrayInput, offsets: ArrayInput, max_length: int) -> jax.Array:
     """Packed rows [T, ...] as a batch [B, max_length, ...], padded on the right with zeros.
+
+    `max_length` is static.
 
     >>> jaxaclnn.unpack([1, 2, 3, 9], [0, 2, 3], 2).tolist()
     [[1, 2], [3, 0]]

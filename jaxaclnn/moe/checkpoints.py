@@ -33,6 +33,8 @@ class _Matrix(NamedTuple):
 def from_compressed_tensors(experts: Experts, *, group_size: int | None = None) -> Int4Weights:
     """Reads compressed-tensors' 4-bit "pack-quantized" format, symmetric or not.
 
+    It gives `Int4Weights` [e, k, n] with the same values. Call it once, outside `jit`.
+
     Args:
         experts: for each, `weight_packed`, `weight_scale` and `weight_shape`, and if present
             `weight_zero_point` and `weight_g_idx`.
@@ -64,6 +66,8 @@ def from_gptq(
 ) -> Int4Weights:
     """Reads 4-bit GPTQ weights. Those quantized in activation order (`desc_act`) are refused.
 
+    It gives `Int4Weights` [e, k, n] with the same values. Call it once, outside `jit`.
+
     Args:
         experts: for each, `qweight`, `qzeros` and `scales`, and if present `g_idx`.
         checkpoint_format: from the checkpoint's configuration. "gptq" stores each zero point
@@ -85,6 +89,8 @@ def from_gptq(
 
 def from_awq(experts: Experts, *, group_size: int | None = None) -> Int4Weights:
     """Reads 4-bit AWQ weights in the GEMM layout.
+
+    It gives `Int4Weights` [e, k, n] with the same values. Call it once, outside `jit`.
 
     Args:
         experts: for each, `qweight`, `qzeros` and `scales`.
@@ -108,6 +114,8 @@ def from_awq(experts: Experts, *, group_size: int | None = None) -> Int4Weights:
 
 def from_vllm_ascend(experts: Experts, *, group_size: int | None = None) -> Int4Weights:
     """Reads the W4A8 weights that ModelSlim writes for vllm-ascend, two to a byte or one.
+
+    It gives `Int4Weights` [e, k, n] with the same values. Call it once, outside `jit`.
 
     Args:
         experts: for each, `weight` and `weight_scale`, and if grouped `weight_scale_second`.

@@ -36,6 +36,9 @@ def route(
         routing_weights: floats [tokens, k], which stay differentiable.
         num_experts: static.
 
+    Returns:
+        A `Routing` of tokens * k rows, with the dropped choices last, past every group.
+
     >>> routing = jaxaclnn.route([[2, 0], [0, -1]], num_experts=3)
     >>> routing.group_sizes.tolist(), routing.row_index.tolist()
     ([2, 0, 1], [0, 1, 0, -1])
