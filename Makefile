@@ -5,7 +5,7 @@
 JAX ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo 'jax[cuda13]' || echo jax)
 
 .PHONY: demo test test-oldest test-compiled test-compiled-oldest test-peers test-all lint
-.PHONY: test-install test-notebooks notebooks bench bench-static compare-transformers clean
+.PHONY: test-stand-ins test-examples test-install test-notebooks notebooks bench bench-static compare-transformers clean
 .DEFAULT_GOAL := demo
 
 PYTEST = -m pytest -q -n auto --maxprocesses 8 --dist loadfile
@@ -16,7 +16,13 @@ demo: .venvs/demo/ready
 	@.venvs/demo/bin/python -m jaxaclnn.demo $(ARGS)
 
 test: .venvs/test/ready
-	.venvs/test/bin/python $(PYTEST) -m "not slow" $(ARGS)
+	.venvs/test/bin/python $(PYTEST) -m "not (slow or stand_in or example)" $(ARGS)
+
+test-stand-ins: .venvs/test/ready
+	.venvs/test/bin/python $(PYTEST) -m "stand_in and not slow" $(ARGS)
+
+test-examples: .venvs/test/ready
+	.venvs/test/bin/python $(PYTEST) -m "example and not slow" $(ARGS)
 
 test-oldest: .venvs/oldest/ready
 	.venvs/oldest/bin/python -c 'import sys; assert sys.version_info[:2] == (3, 11), "needs Python 3.11"'
@@ -42,9 +48,9 @@ notebooks: .venvs/notebooks/ready
 	.venvs/notebooks/bin/python scripts/run-notebooks --save $(ARGS)
 
 test-all: .venvs/test/ready
-	$(MAKE) test test-oldest test-compiled ARGS=--all-kernels
-	$(MAKE) test-compiled-oldest test-peers test-install test-notebooks
-	.venvs/test/bin/python -m pytest -q -m slow
+	$(MAKE) test test-stand-ins test-oldest test-compiled ARGS=--all-kernels
+	$(MAKE) test-examples test-compiled-oldest test-peers test-install test-notebooks
+	.venvs/test/bin/python -m pytest -q -m slow --all-kernels
 
 lint: .venvs/test/ready
 	.venvs/test/bin/python -m ruff check . scripts/run-notebooks scripts/draw-speedups

@@ -1,4 +1,5 @@
 import os
+import zlib
 
 import jax
 import numpy as np
@@ -25,7 +26,17 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+STAND_INS = ("tests/ascend/", "tests/pallas/", "tests/test_selfcheck.py")
+EXAMPLES = ("tests/demo/", "tests/test_package.py::test_manual_example")
+
+
 def pytest_addoption(parser):
+    parser.addoption(
+        "--one-in",
+        type=int,
+        default=1,
+        help="run a fixed sample of this share of the tests, and all those against a stand-in",
+    )
     parser.addoption(
         "--all-kernels",
         action="store_true",
@@ -33,9 +44,26 @@ def pytest_addoption(parser):
     )
 
 
+def pytest_itemcollected(item):
+    """Sorts tests into the Makefile's targets."""
+    marks = {mark.name for mark in item.iter_markers()}
+    if marks & {"interpreted", "ascend"} or item.nodeid.startswith(STAND_INS):
+        item.add_marker("stand_in")
+    elif item.nodeid.startswith(EXAMPLES):
+        item.add_marker("example")
+
+
 def pytest_collection_modifyitems(config, items):
+    def drawn(item):
+        # By function, since its cases share their compiles.
+        return (
+            zlib.crc32(item.nodeid.partition("[")[0].encode()) % config.getoption("--one-in") == 0
+        )
+
     def wanted(item):
         marks = {mark.name for mark in item.iter_markers()}
+        if "stand_in" not in marks and not drawn(item):
+            return False
         if "interpreted" in marks and jax.__version_info__ < (0, 12):
             return False  # older interpreters lack instructions, and do not raise on a race
         if marks & {"interpreted", "ascend"} and jax.default_backend() != "cpu":
