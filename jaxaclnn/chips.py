@@ -6,6 +6,9 @@ from typing import Any
 
 import jax
 
+LANES = 128  # of a TPU's vector registers
+SHARED_BYTES = 226 * 1024  # the 227 KiB that a block may have on Hopper, less room for barriers
+
 _MIB = 2**20
 _TPU_NAMES = {
     "TPU v5 lite": "v5e",

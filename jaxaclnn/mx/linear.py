@@ -18,7 +18,7 @@ from jaxaclnn.transforms import vary
 
 
 class _Recipe(NamedTuple):
-    backend: dispatch.Request
+    wish: dispatch.Request
     dtype: np.dtype
     gradient_dtype: np.dtype
 
@@ -77,17 +77,17 @@ def mx_linear(
 
 @jax.jit(static_argnums=(0, 2, 4))
 def _product(
-    backend: dispatch.Request, a: jax.Array, a_type: Any, b: jax.Array, b_type: Any, acc: Any = None
+    wish: dispatch.Request, a: jax.Array, a_type: Any, b: jax.Array, b_type: Any, acc: Any = None
 ) -> jax.Array:
     """`acc + a.T @ b`."""
     lhs = mx_quantize(a, dtype=a_type, rounding="ceil")
     rhs = mx_quantize(b, dtype=b_type, rounding="ceil")
-    return matmul_add(backend, acc, lhs, rhs)
+    return matmul_add(wish, acc, lhs, rhs)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _linear(recipe: _Recipe, x: jax.Array, weight: jax.Array, grad_into: Any) -> jax.Array:
-    return _product(recipe.backend, x.T, recipe.dtype, weight, recipe.dtype).astype(x.dtype)
+    return _product(recipe.wish, x.T, recipe.dtype, weight, recipe.dtype).astype(x.dtype)
 
 
 def _linear_forward(recipe: _Recipe, *operands: Any) -> tuple[jax.Array, Any]:
@@ -96,11 +96,11 @@ def _linear_forward(recipe: _Recipe, *operands: Any) -> tuple[jax.Array, Any]:
 
 def _linear_backward(recipe: _Recipe, operands: Any, d_out: jax.Array) -> tuple[Any, Any, None]:
     x, weight, grad_into = operands
-    backend, dtype, gradient_dtype = recipe
-    d_x = _product(backend, d_out.T, gradient_dtype, weight.T, dtype).astype(x.dtype)
+    wish, dtype, gradient_dtype = recipe
+    d_x = _product(wish, d_out.T, gradient_dtype, weight.T, dtype).astype(x.dtype)
     if grad_into is None:
-        return d_x, _product(backend, x, dtype, d_out, gradient_dtype).astype(weight.dtype), None
-    grad_into[...] = _product(backend, x, dtype, d_out, gradient_dtype, grad_into[...])
+        return d_x, _product(wish, x, dtype, d_out, gradient_dtype).astype(weight.dtype), None
+    grad_into[...] = _product(wish, x, dtype, d_out, gradient_dtype, grad_into[...])
     return d_x, None, None
 
 

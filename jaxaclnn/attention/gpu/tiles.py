@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxaclnn import arguments
 from jaxaclnn.attention import ranged
 from jaxaclnn.attention.problem import Operands, Problem
-from jaxaclnn.chips import Chip
+from jaxaclnn.chips import SHARED_BYTES, Chip
 from jaxaclnn.errors import invalid, require
 from jaxaclnn.numerics import round_up
 
@@ -19,7 +19,6 @@ TILE = WARPGROUPS * SHARE
 WIDTH_MULTIPLE = 64  # 128 bytes, the widest swizzle
 _STEPS = (32, 64, 128)
 _KIB = 1024
-_SHARED_BYTES = 226 * _KIB  # a block may have 227, and the barriers need a little
 
 
 @dataclass(frozen=True)
@@ -96,7 +95,7 @@ def fit_buffers(
     for tiles in (2, 1):
         for width in widths:
             for stages in range(most_stages, 1, -1):
-                if size(buffers := Buffers(tiles, stages, width)) <= _SHARED_BYTES:
+                if size(buffers := Buffers(tiles, stages, width)) <= SHARED_BYTES:
                     return buffers
     needs = f"a step of {step}, which needs {size(buffers) // _KIB} KiB at these head sizes"
-    raise invalid("implementation", needs, f"at most {_SHARED_BYTES // _KIB} KiB of shared memory")
+    raise invalid("implementation", needs, f"at most {SHARED_BYTES // _KIB} KiB of shared memory")

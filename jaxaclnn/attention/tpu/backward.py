@@ -20,7 +20,8 @@ from jaxaclnn.attention import guards, ranged
 from jaxaclnn.attention.problem import Operands, Problem, Result
 from jaxaclnn.attention.tpu import layout, stream
 from jaxaclnn.attention.tpu.layout import SUBLANES, as_column, matmul, widened
-from jaxaclnn.attention.tpu.tiles import LANES, VMEM_LIMIT, TpuAttentionTiles, largest_divisor
+from jaxaclnn.attention.tpu.tiles import VMEM_LIMIT, TpuAttentionTiles, largest_divisor
+from jaxaclnn.chips import LANES
 from jaxaclnn.numerics import finite_or, round_up
 from jaxaclnn.pallas.tpu import launch
 

@@ -9,7 +9,7 @@ from jax import lax
 
 from jaxaclnn.attention import ranged
 from jaxaclnn.attention.problem import Operands, Problem
-from jaxaclnn.attention.tpu.tiles import LANES
+from jaxaclnn.chips import LANES
 from jaxaclnn.numerics import finite_or, round_up
 
 SUBLANES = 8

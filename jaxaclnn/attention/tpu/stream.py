@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from jaxaclnn.attention import ranged
-from jaxaclnn.attention.tpu.tiles import LANES
+from jaxaclnn.chips import LANES
 from jaxaclnn.numerics import round_up
 
 

@@ -7,11 +7,10 @@ import jax.numpy as jnp
 from jaxaclnn import arguments
 from jaxaclnn.attention import ranged
 from jaxaclnn.attention.problem import Operands, Problem
-from jaxaclnn.chips import Chip
+from jaxaclnn.chips import LANES, Chip
 from jaxaclnn.errors import require
 from jaxaclnn.numerics import even_size, round_up
 
-LANES = 128
 VMEM_LIMIT = 56 * 2**20  # the smallest of the chips has 64 MiB
 _LARGEST = 2048
 _MAX_TOKENS = 2**24  # four bounds for each tile have to fit the 1 MiB of scalar memory

@@ -16,18 +16,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from jaxaclnn import chips
+from jaxaclnn.chips import LANES
 from jaxaclnn.moe.combine import sum_rows
 from jaxaclnn.moe.problem import Problem
 from jaxaclnn.moe.tiles import ACCELERATOR_COMBINE_ROWS
 from jaxaclnn.moe.tpu.product import Expert, product
-from jaxaclnn.moe.tpu.tiles import (
-    COLUMNS,
-    LANES,
-    ROW_UNIT,
-    TpuGroupedMatmulTiles,
-    misfit,
-    vmem_bytes,
-)
+from jaxaclnn.moe.tpu.tiles import COLUMNS, ROW_UNIT, TpuGroupedMatmulTiles, misfit, vmem_bytes
 from jaxaclnn.moe.weights import Int4Weights, QuantizedWeights
 from jaxaclnn.numerics import ceil_div
 from jaxaclnn.pallas.tpu import launch

@@ -11,8 +11,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from jaxaclnn.chips import LANES
 from jaxaclnn.moe.tpu.tiles import (
-    LANES,
     MOST_UNROLLED_GROUPS,
     ROW_UNIT,
     TpuGroupedMatmulTiles,

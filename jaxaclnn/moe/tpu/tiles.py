@@ -4,13 +4,12 @@ import math
 from dataclasses import dataclass, replace
 
 from jaxaclnn import arguments
-from jaxaclnn.chips import Chip
+from jaxaclnn.chips import LANES, Chip
 from jaxaclnn.errors import require
 from jaxaclnn.moe.problem import Combine, Problem
 from jaxaclnn.moe.weights import Int4Weights, QuantizedWeights
 from jaxaclnn.numerics import ceil_div, round_up
 
-LANES = 128
 ROW_UNIT = 32  # the rows of one vector register of int8
 COLUMNS = 8 * LANES  # the int4 columns of one register of words
 MOST_UNROLLED_GROUPS = 16

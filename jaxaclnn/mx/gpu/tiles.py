@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 
 from jaxaclnn import arguments
-from jaxaclnn.chips import Chip
+from jaxaclnn.chips import SHARED_BYTES, Chip
 from jaxaclnn.errors import require
 from jaxaclnn.mx.format import BLOCK, MXArray
 from jaxaclnn.numerics import ceil_div, round_up
@@ -12,8 +12,6 @@ from jaxaclnn.numerics import ceil_div, round_up
 STEP = 2 * BLOCK  # the rows of the operands that one stage holds
 ROWS = 128  # of the result, for each computing warpgroup
 STRIP = 64  # the bfloat16 columns in a swizzled row of 128 bytes
-
-_SHARED_BYTES = 226 * 1024  # a block's limit, less room for barriers
 
 
 @dataclass(frozen=True)
@@ -37,7 +35,7 @@ class GpuMXTiles:
             size = arguments.static_int(name, getattr(self, name))
             require(size in (least, 2 * least), name, size, f"{least} or {2 * least}")
             object.__setattr__(self, name, size)
-        most = _SHARED_BYTES // _stage_bytes(self.m, self.n)
+        most = SHARED_BYTES // _stage_bytes(self.m, self.n)
         object.__setattr__(self, "stages", arguments.static_int("stages", self.stages, 3, most))
         arguments.static_bool("interpret", self.interpret)
 

@@ -4,12 +4,11 @@ import dataclasses
 from dataclasses import dataclass
 
 from jaxaclnn import arguments
-from jaxaclnn.chips import Chip
+from jaxaclnn.chips import LANES, Chip
 from jaxaclnn.errors import require
 from jaxaclnn.mx.format import BLOCK, MXArray
 from jaxaclnn.numerics import ceil_div, even_size, round_up
 
-_LANES = 128
 _K_STEP = 8 * BLOCK  # a tile's scales must fill whole groups of 8 sublanes
 _SPARE_BYTES = 4 * 2**20  # for the compiler's own use
 
@@ -32,7 +31,7 @@ class TpuMXTiles:
     interpret: bool = False
 
     def __post_init__(self) -> None:
-        for name, step in (("m", _LANES), ("n", _LANES), ("k", _K_STEP)):
+        for name, step in (("m", LANES), ("n", LANES), ("k", _K_STEP)):
             size = arguments.static_int(name, getattr(self, name), step)
             require(size % step == 0, name, size, f"a multiple of {step}")
             object.__setattr__(self, name, size)
@@ -47,16 +46,16 @@ def default_tiles(chip: Chip, acc: object, lhs: MXArray, rhs: MXArray) -> TpuMXT
     # A v6e has the most matrix throughput for each vector unit that decodes.
     largest = TpuMXTiles(1024, 2048 if chip.tpu == "v6e" else 1024, 512)
     m, n = lhs.shape[1], rhs.shape[1]
-    width = _LANES if chip.tpu in ("v5e", "v5p") else 2 * _LANES  # of a matrix unit
-    return TpuMXTiles(_even(m, largest.m, _LANES), _even(n, largest.n, width), largest.k)
+    width = LANES if chip.tpu in ("v5e", "v5p") else 2 * LANES  # of a matrix unit
+    return TpuMXTiles(_even(m, largest.m, LANES), _even(n, largest.n, width), largest.k)
 
 
 def fitted(tiles: TpuMXTiles, k: int, m: int, n: int) -> TpuMXTiles:
     """`tiles`, no larger than the arrays call for."""
     return dataclasses.replace(
         tiles,
-        m=min(tiles.m, round_up(m, _LANES)),
-        n=min(tiles.n, round_up(n, _LANES)),
+        m=min(tiles.m, round_up(m, LANES)),
+        n=min(tiles.n, round_up(n, LANES)),
         k=min(tiles.k, round_up(k, _K_STEP)),
     )
 
