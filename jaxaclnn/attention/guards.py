@@ -23,15 +23,6 @@ class RowTerms(NamedTuple):
     bad: jax.Array  # its result or its cotangent is not finite
 
 
-def spoil_result(result: Result, operands: Operands, ranges: Ranges) -> Result:
-    """Puts NaN into the rows that saw a number that is not finite. `ranges` may be padded."""
-    query = operands.query
-    ranges = Ranges(*(x[: len(query)] for x in ranges))
-    bad_query = _not_finite(query) & (ranges.stop > ranges.start)[:, None]
-    spoiled = bad_query | sees_bad_key(operands, ranges)
-    return Result(*(_spoil(x, spoiled) for x in result))
-
-
 def sees_bad_key(operands: Operands, ranges: Ranges) -> jax.Array:
     """[rows, N]: whether a key or value in the row's range is not finite."""
     query, key, value = operands[:3]

@@ -191,7 +191,3 @@ class Scoring:
         decay = jnp.exp(row_max - shift)
         total = total * decay + jnp.exp(sink - shift)
         return with_sink, total, share * decay * scores.reciprocal(total)
-
-
-def visible(rows: Rows, key: jax.Array) -> jax.Array:
-    return (key >= rows.start) & (key < rows.stop)

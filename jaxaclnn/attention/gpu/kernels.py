@@ -29,7 +29,7 @@ def forward(problem: Problem, operands: Operands, tiles: GpuAttentionTiles) -> R
         query=_matrix(query),
         key=_matrix(key),
         value=_matrix(finite_or(value, 0)),
-        spoiled=_vector(_spoiled_by_keys(operands, ranges), length),
+        spoiled=jnp.where(guards.sees_bad_key(operands, ranges).T, jnp.nan, jnp.float32(0)),
         sink=ranged.sinks_of_rows(problem, operands, length),
         **_score_vectors(problem, operands, ranges),
     )
@@ -114,13 +114,6 @@ def _key_gradients(
         kernel = backward_kernels.key_kernel(scoring, group, step, inputs, names)
         grads |= pipeline.run(kernel, jobs, inputs, _shapes({n: inputs[n] for n in names}), tiles)
     return grads
-
-
-def _spoiled_by_keys(operands: Operands, ranges: ranged.Ranges) -> jax.Array:
-    """[Tq, N]: NaN where a row sees a key or value that is not finite, and otherwise 0."""
-    zeros = jnp.zeros(operands.query.shape[:2], jnp.float32)
-    unread = operands._replace(query=zeros[..., None])  # the kernel checks the query
-    return guards.spoil_result(Result(zeros, zeros, zeros), unread, ranges).row_sum
 
 
 def _score_vectors(problem: Problem, operands: Operands, ranges: ranged.Ranges) -> dict[str, Any]:
