@@ -10,7 +10,16 @@ import jax
 
 from benchmarks import peers, timing
 
-NAMES = ("attention", "grouped_matmul", "mx_matmul", "exchange", "startup")
+NAMES = (
+    "attention",
+    "paged",
+    "grouped_matmul",
+    "threads",
+    "mx_matmul",
+    "exchange",
+    "sharding",
+    "startup",
+)
 
 
 def main() -> None:
@@ -40,7 +49,7 @@ def main() -> None:
         print(timing.machine())
     # torch's peers run on the CPU, so they are no match for an accelerator.
     use_torch = options.peers and jax.default_backend() == "cpu"
-    with peers.torch_process(options.peers) if use_torch else contextlib.nullcontext() as ask:
+    with peers.process("torch", options.peers) if use_torch else contextlib.nullcontext() as ask:
         module.main(ask)
 
 

@@ -1,4 +1,4 @@
-"""Times attention's kernels on a real Hopper GPU, against cuDNN and JAX's own, and sweeps tiles."""
+"""Times attention's kernels on a real GPU, against cuDNN and JAX's own, and sweeps tiles."""
 
 import dataclasses
 import functools
@@ -12,6 +12,7 @@ import numpy as np
 
 import jaxaclnn
 from benchmarks import timing
+from jaxaclnn.dispatch import chips
 
 Attend = Callable[..., jax.Array]  # takes q, k, v and one more array, for the lengths
 
@@ -25,16 +26,17 @@ class Setup(NamedTuple):
     size: int = 128
     calls: int = 20
     ours: str = "pallas_gpu"
+    tiles: type = jaxaclnn.GpuAttentionTiles
     padded: str = "cudnn"
     # JAX's kernel: a warpgroup's rows, the keys of a step, and the stages.
     peer_tiles: Sequence[tuple[int, int, int]] = ((64, 128, 2), (64, 64, 2), (64, 64, 4))
-    forward_sweep: Sequence[dict[str, int]] = (
+    forward_sweep: Sequence[dict[str, Any]] = (
         {"forward_keys": 64},
         {"forward_keys": 64, "stages": 2},
         {"blocks": 114},
         {"blocks": 264},
     )
-    backward_sweep: Sequence[dict[str, int]] = (
+    backward_sweep: Sequence[dict[str, Any]] = (
         {"backward_keys": 64},
         {"backward_rows": 32},
         {"stages": 2},
@@ -50,6 +52,15 @@ H100 = Setup(
         "mixed": [4096, 3001, 2500, 2048, 1777, 1024, 803, 517, 300, 129, 111, 61, 17],
     },
     targets={"1k": 420, "4k": 580},
+)
+# These targets are 85% of FlashAttention 2's there. JAX has no kernel of this kind.
+AMPERE = H100._replace(
+    targets={"1k": 221, "4k": 271},
+    ours="pallas_ampere",
+    tiles=jaxaclnn.AmpereAttentionTiles,
+    peer_tiles=(),
+    forward_sweep=[{"forward": sizes} for sizes in ((128, 32), (128, 64), (64, 64))],
+    backward_sweep=({"query_gradient": (64, 64)}, {"key_gradients": (128, 32)}),
 )
 
 
@@ -114,8 +125,8 @@ def _timer(setup: Setup, function: Any, arrays: Sequence[Any]) -> timing.Timer:
     return run
 
 
-def _sweep(setup: Setup, changes: Sequence[dict[str, int]]) -> dict[str, Any]:
-    base = jaxaclnn.GpuAttentionTiles(interpret=setup.ours.endswith("interpret"))
+def _sweep(setup: Setup, changes: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    base = setup.tiles(interpret=setup.ours.endswith("interpret"))
     return {f"with {change}": dataclasses.replace(base, **change) for change in changes}
 
 
@@ -175,11 +186,18 @@ def _report(
     timing.line(f"{batch}: {label}", seconds[other] / seconds[own], detail, **target)
 
 
-def main(setup: Setup = H100) -> None:
+def main() -> None:
+    is_hopper = chips.traced_for().is_hopper
+    for setup in (H100, AMPERE) if is_hopper else [AMPERE._replace(targets={})]:
+        measure(setup)
+
+
+def measure(setup: Setup) -> None:
     title = f"Attention on {setup.ours}, {setup.heads} heads of {setup.size}, bfloat16"
     timing.heading(f"{title}, causal, forward")
     _measure(setup, backward=False)
     timing.heading(f"{title}, causal, both passes")
     _measure(setup, backward=True)
-    timing.heading(f"{title}, no mask, both passes")
-    _measure_unmasked(setup)
+    if setup.peer_tiles:
+        timing.heading(f"{title}, no mask, both passes")
+        _measure_unmasked(setup)

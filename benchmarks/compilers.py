@@ -5,14 +5,18 @@ It needs the `compilers` extra. A process keeps the first GPU architecture that 
 
 import functools
 import importlib.metadata
+import multiprocessing
 import os
 import re
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import topologies
+
+from benchmarks import compat
 
 # Without the first three, libtpu asks a cloud metadata server which TPU it is on. The last lets
 # several processes load it at once, which is harmless while none of them holds a chip.
@@ -27,9 +31,11 @@ jax.config.update("jax_platforms", "cpu")
 TPUS = {"v5e": "v5e:2x2", "v5p": "v5p:2x2x1", "v6e": "v6e:2x2", "7x": "tpu7x:2x2x1"}
 # Name, compute capability, multiprocessors, and the most shared memory that a block can ask for.
 GPUS = {
-    "h100": ("NVIDIA H100 80GB HBM3", 9, 132, 227 * 1024),
-    "a100": ("NVIDIA A100-SXM4-80GB", 8, 108, 163 * 1024),
-    "b200": ("NVIDIA B200", 10, 148, 227 * 1024),
+    "h100": ("NVIDIA H100 80GB HBM3", (9, 0), 132, 227 * 1024),
+    "a100": ("NVIDIA A100-SXM4-80GB", (8, 0), 108, 163 * 1024),
+    "l4": ("NVIDIA L4", (8, 9), 58, 99 * 1024),
+    "b200": ("NVIDIA B200", (10, 0), 148, 227 * 1024),
+    "rtx5090": ("NVIDIA GeForce RTX 5090", (12, 0), 170, 99 * 1024),
 }
 
 
@@ -39,10 +45,17 @@ def devices(chip: str) -> list[Any]:
     if chip in TPUS:
         return topologies.get_topology_desc(TPUS[chip], "tpu").devices
     _use_packaged_ptxas()
+    compat.tell_mosaic(GPUS[chip][1])
     config = _gpu_config(*GPUS[chip])
     return topologies.get_topology_desc(
         chip, "cuda", target_config=config, topology="1x1x4"
     ).devices
+
+
+@functools.cache
+def process_for(chip: str) -> ProcessPoolExecutor:
+    """One that compiles for this GPU, whichever the caller's process has compiled for."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), devices, (chip,))
 
 
 def lower_for(chip: str, function: Callable[..., Any], *arrays: Any, **jit_options: Any) -> Any:
@@ -73,7 +86,7 @@ def _use_packaged_ptxas() -> None:
     os.environ["PATH"] = os.pathsep.join([os.path.dirname(ptxas), os.environ["PATH"]])
 
 
-def _gpu_config(name: str, major: int, cores: int, shared_bytes: int) -> str:
+def _gpu_config(name: str, capability: tuple[int, int], cores: int, shared_bytes: int) -> str:
     """XLA's description of a GPU, in protobuf's text format."""
     limits = {
         "core_count": cores,
@@ -96,7 +109,8 @@ def _gpu_config(name: str, major: int, cores: int, shared_bytes: int) -> str:
         "driver_version": '"13.0.0"',
         "runtime_version": '"13.0.0"',
     }
-    features = "feature_extension: ACCELERATED_FEATURES" if major >= 9 else ""
+    major, minor = capability
+    features = f"minor: {minor}" + " feature_extension: ACCELERATED_FEATURES" * (major >= 9)
     fields = " ".join(f"{key}: {value}" for key, value in limits.items())
     return f"""
         platform_name: "CUDA" device_description_str: "{name}"

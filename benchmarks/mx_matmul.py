@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import jaxaclnn
 from benchmarks import timing
 from benchmarks.peers import Ask
-from jaxaclnn import chips
+from jaxaclnn.dispatch import chips
 
 K, M = 4096, 2048
 
@@ -42,9 +42,9 @@ def scaled_dot(acc: Any, a: Any, b: Any, a_scales: Any, b_scales: Any) -> jax.Ar
 
 def main(ask: Ask | None) -> None:
     chip = chips.traced_for()
-    if chip.tpu or chip.is_hopper:  # the kernels have peers and targets of their own
+    if chip.is_tpu or chip.is_hopper:  # the kernels have peers and targets of their own
         kernels = importlib.import_module("benchmarks.mx_matmul_kernels")
-        kernels.main(kernels.TPU if chip.tpu else kernels.GPU)
+        kernels.main(kernels.TPU if chip.is_tpu else kernels.GPU)
         return
     timing.heading("MXFP8 matmul plus add, k 4096, m = n = 2048")
     a, b = jax.random.normal(jax.random.key(0), (2, K, M), jnp.bfloat16)

@@ -1,4 +1,4 @@
-"""Talks to `torch_side.py`, which runs in an interpreter that has torch."""
+"""Talks to `torch_side.py` or `llama_side.py`, each of which runs in an interpreter of its own."""
 
 import contextlib
 import json
@@ -11,9 +11,9 @@ Ask = Callable[..., Any]
 
 
 @contextlib.contextmanager
-def torch_process(python: str) -> Iterator[Ask]:
-    """Yields `ask(function, **arguments)`, which calls that function of `torch_side.py`."""
-    command = [python, str(Path(__file__).with_name("torch_side.py"))]
+def process(name: str, python: str) -> Iterator[Ask]:
+    """Yields `ask(function, **arguments)`, which calls that function of `<name>_side.py`."""
+    command = [python, str(Path(__file__).with_name(f"{name}_side.py"))]
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     ) as peer:
@@ -22,7 +22,7 @@ def torch_process(python: str) -> Iterator[Ask]:
             print(json.dumps([function, arguments]), file=peer.stdin, flush=True)
             answer = peer.stdout.readline()
             if not answer:
-                raise SystemExit(f"the torch peer failed in {function}; its error is above")
+                raise SystemExit(f"the {name} peer failed in {function}; its error is above")
             return json.loads(answer)
 
         yield ask

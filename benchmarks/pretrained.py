@@ -9,7 +9,8 @@ from pathlib import Path
 from benchmarks import peers, timing
 from jaxaclnn.demo import checkpoint, text
 
-FLOAT_TOLERANCE, W4A8_COST = 0.002, 0.15
+FLOAT_TOLERANCE, W4A8_COST = 0.002, 0.08
+BATCH_SIZES = [1, 6, 12]  # paragraphs of similar length that transformers takes at once
 
 
 def main() -> int:
@@ -26,14 +27,19 @@ def main() -> int:
         return demo.returncode
     ours = json.loads(demo.stdout)
     paragraphs = text.read(options.text) if options.text else text.python_docs()[1]
-    with peers.torch_process(options.peers) as ask:
-        theirs = ask("perplexity", model=options.model, paragraphs=paragraphs)
+    with peers.process("torch", options.peers) as ask:
+        theirs = ask(
+            "perplexity", model=options.model, paragraphs=paragraphs, batch_sizes=BATCH_SIZES
+        )
         print(f"\n{timing.machine()}, torch {ask('version')}, transformers {theirs['version']}")
 
     counts = ours["predicted_tokens"], theirs["predicted_tokens"]
     print(f"{options.model}: {len(paragraphs)} paragraphs, {counts[0]} predicted tokens\n")
     print(f"{'':<24}{'perplexity':>12}{'tokens/s':>10}{'peak GB':>9}")
-    rows = [("transformers float32", theirs["perplexity"], theirs["tokens_per_second"], theirs)]
+    rows = [
+        (f"transformers, {size} at once", theirs["perplexity"], speed, theirs)
+        for size, speed in zip(BATCH_SIZES, theirs["tokens_per_second"], strict=True)
+    ]
     for name, perplexity in ours["perplexity"].items():
         rows.append((f"jaxaclnn {name}", perplexity, ours["tokens_per_second"][name], ours))
     for name, perplexity, speed, process in rows:
@@ -46,6 +52,11 @@ def main() -> int:
     print(
         f"split serving moves a token's loss by {ours['split']['max_loss_difference']:.2g} at most"
     )
+    speeds, (single, *batched) = ours["tokens_per_second"], theirs["tokens_per_second"]
+    timing.heading(f"W4A8's speed, on {', '.join(sorted(set(ours['backends'].values())))}")
+    timing.line("over our float32", speeds["w4a8"] / speeds["float32"], "", least=1.7)
+    timing.line("over transformers, a paragraph at a time", speeds["w4a8"] / single, "", least=4)
+    timing.line("over transformers in its best batches", speeds["w4a8"] / max(batched), "")
     if counts[0] != counts[1]:
         print(f"the tokenizers disagree: transformers predicted {counts[1]} tokens")
     return 0 if gap <= FLOAT_TOLERANCE and cost <= W4A8_COST and counts[0] == counts[1] else 1

@@ -11,19 +11,20 @@ from typing import Any
 
 import torch
 from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
 
 
 def version() -> str:
     return torch.__version__
 
 
-def attention(lengths: list[int], dtype: str, backward: bool, packed: bool) -> float:
-    return _seconds(_attention(tuple(lengths), dtype, backward, packed))
+def attention(lengths: list[int], size: int, dtype: str, backward: bool, packed: bool) -> float:
+    return _seconds(_attention(tuple(lengths), size, dtype, backward, packed))
 
 
 @functools.lru_cache(2)
 def _attention(
-    lengths: tuple[int, ...], dtype: str, backward: bool, packed: bool
+    lengths: tuple[int, ...], size: int, dtype: str, backward: bool, packed: bool
 ) -> Callable[[], Any]:
     """SDPA on each sequence.
 
@@ -42,10 +43,29 @@ def _attention(
         out = (attend_packed if packed else attend)(*qkv)
         return (out, torch.autograd.grad(out, qkv, d_out)) if backward else out
 
-    shapes = [(sum(lengths), 8, 128)] if packed else [(1, 8, length, 128) for length in lengths]
+    shapes = [(sum(lengths), 8, size)] if packed else [(1, 8, length, size) for length in lengths]
     options = {"dtype": getattr(torch, dtype), "requires_grad": backward}
     calls = [[torch.randn(shape, **options) for _ in range(4)] for shape in shapes]
     return lambda: [one(*tensors) for tensors in calls]
+
+
+def decode(shape: list[int], heads: int, dtype: str, layers: int, folded: bool) -> float:
+    """SDPA for one token a sequence, on caches of `shape`: [sequences, key heads, keys, size].
+
+    If `folded`, the heads that share a key head pose as its tokens, so that it is read once.
+    """
+    sequences, key_heads, _, size = shape
+    rows = (key_heads, heads // key_heads) if folded else (heads, 1)
+    query = torch.randn(sequences, *rows, size, dtype=getattr(torch, dtype))
+    attend = functools.partial(functional.scaled_dot_product_attention, enable_gqa=not folded)
+    caches = _caches(tuple(shape), dtype, layers)
+    return _seconds(lambda: [attend(query, *cache) for cache in caches])
+
+
+@functools.lru_cache(1)
+def _caches(shape: tuple[int, ...], dtype: str, layers: int) -> list[list[torch.Tensor]]:
+    values = torch.randn(shape).to(getattr(torch, dtype))
+    return [[values.clone(), values.clone()] for _ in range(layers)]
 
 
 def int4_matmul(rows: list[int], k: int, n: int) -> float:
@@ -63,26 +83,33 @@ def _int4_matmul(rows: tuple[int, ...], k: int, n: int) -> Callable[[], Any]:
 
 
 @torch.inference_mode()
-def perplexity(model: str, paragraphs: list[str]) -> dict[str, Any]:
-    """transformers in float32, one paragraph at a time."""
+def perplexity(model: str, paragraphs: list[str], batch_sizes: list[int]) -> dict[str, Any]:
+    """transformers in float32, timed with each number of paragraphs in a padded batch."""
     import transformers
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     network = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     encoded = [tokenizer(text, add_special_tokens=False).input_ids for text in paragraphs]
-    sequences = [torch.tensor([tokens]) for tokens in encoded if len(tokens) > 1]
-    network(sequences[0], use_cache=False)
-    start, loss = time.perf_counter(), 0.0
-    for tokens in sequences:
-        logits = network(tokens, use_cache=False).logits[0, :-1]
-        loss += functional.cross_entropy(logits, tokens[0, 1:], reduction="sum").item()
-    seconds, total = time.perf_counter() - start, sum(tokens.numel() for tokens in sequences)
+    sequences = sorted((torch.tensor(tokens) for tokens in encoded if len(tokens) > 1), key=len)
+    total, speeds = sum(map(len, sequences)), []
+    network(sequences[0][None], use_cache=False)
+    for size in batch_sizes:
+        start, loss = time.perf_counter(), 0.0
+        for first in range(0, len(sequences), size):
+            # Padding comes last, where causal attention needs no mask for it.
+            tokens = pad_sequence(sequences[first : first + size], True, padding_value=-1)
+            logits = network(tokens.clamp(min=0), use_cache=False).logits
+            for row, targets in zip(logits[:, :-1], tokens[:, 1:], strict=True):
+                loss += functional.cross_entropy(
+                    row, targets, ignore_index=-1, reduction="sum"
+                ).item()
+        speeds.append(total / (time.perf_counter() - start))
     unit = 1 if sys.platform == "darwin" else 1024
     return {
         "version": transformers.__version__,
         "predicted_tokens": total - len(sequences),
         "perplexity": math.exp(loss / (total - len(sequences))),
-        "tokens_per_second": total / seconds,
+        "tokens_per_second": speeds,
         "peak_memory_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit,
     }
 

@@ -1,8 +1,9 @@
 """Four fused LLM operators from Huawei's CANN toolkit, as pure JAX functions."""
 
 from jaxaclnn import aclnn
+from jaxaclnn.attention.ampere.tiles import AmpereAttentionTiles
 from jaxaclnn.attention.api import varlen_attention
-from jaxaclnn.attention.gpu.tiles import GpuAttentionTiles
+from jaxaclnn.attention.hopper.tiles import GpuAttentionTiles
 from jaxaclnn.attention.merge import merge_attention
 from jaxaclnn.attention.packing import (
     lengths_to_offsets,
@@ -14,32 +15,44 @@ from jaxaclnn.attention.packing import (
     segment_ids_to_offsets,
     unpack,
 )
-from jaxaclnn.attention.ring_api import ring_attention
-from jaxaclnn.attention.tiles import AttentionTiles
+from jaxaclnn.attention.paged.api import paged_attention, write_pages
+from jaxaclnn.attention.ring.api import ring_attention
 from jaxaclnn.attention.tpu.tiles import TpuAttentionTiles
 from jaxaclnn.attention.vjp import ATTENTION_RESIDUALS
-from jaxaclnn.errors import AclnnError
+from jaxaclnn.attention.xla.tiles import AttentionTiles
+from jaxaclnn.dispatch.explanation import Choice, explain
+from jaxaclnn.errors import AclnnError, TileError
 from jaxaclnn.exchange.api import ExpertBatch, Window, attention_to_ffn, ffn_to_attention
 from jaxaclnn.exchange.combine import combine_slots
-from jaxaclnn.explanation import Choice, explain
+from jaxaclnn.layers.activations import swiglu
 from jaxaclnn.layers.adapters import dot_product_attention, flax_attention
-from jaxaclnn.layers.experts import disaggregated_expert_layer, expert_layer, swiglu
+from jaxaclnn.layers.experts import disaggregated_expert_layer, expert_layer
+from jaxaclnn.moe.ampere.tiles import AmpereGroupedMatmulTiles
 from jaxaclnn.moe.api import grouped_matmul, grouped_matmul_finalize_routing
 from jaxaclnn.moe.checkpoints import from_awq, from_compressed_tensors, from_gptq, from_vllm_ascend
-from jaxaclnn.moe.gpu.tiles import GpuGroupedMatmulTiles
+from jaxaclnn.moe.hopper.tiles import GpuGroupedMatmulTiles
 from jaxaclnn.moe.routing import Routing, gather_rows, route
-from jaxaclnn.moe.tiles import GroupedMatmulTiles
 from jaxaclnn.moe.tpu.tiles import TpuGroupedMatmulTiles
-from jaxaclnn.moe.weights import Int4Weights, Int8Weights, quantize_int4, quantize_int8
+from jaxaclnn.moe.weights import (
+    Int4Weights,
+    Int8Weights,
+    quantize_int4,
+    quantize_int8,
+    quantize_int8_weights,
+)
+from jaxaclnn.moe.xla.tiles import GroupedMatmulTiles
 from jaxaclnn.mx.api import mx_matmul_add
 from jaxaclnn.mx.format import MXArray, mx_dequantize, mx_quantize
-from jaxaclnn.mx.gpu.tiles import GpuMXTiles
+from jaxaclnn.mx.hopper.tiles import GpuMXTiles
 from jaxaclnn.mx.linear import mx_linear
 from jaxaclnn.mx.tpu.tiles import TpuMXTiles
 
+__version__ = "0.1.0"
 __all__ = [
     "ATTENTION_RESIDUALS",
     "AclnnError",
+    "AmpereAttentionTiles",
+    "AmpereGroupedMatmulTiles",
     "AttentionTiles",
     "Choice",
     "ExpertBatch",
@@ -51,6 +64,7 @@ __all__ = [
     "Int8Weights",
     "MXArray",
     "Routing",
+    "TileError",
     "TpuAttentionTiles",
     "TpuGroupedMatmulTiles",
     "TpuMXTiles",
@@ -81,13 +95,16 @@ __all__ = [
     "offsets_to_positions",
     "offsets_to_segment_ids",
     "pack",
+    "paged_attention",
     "positions_to_offsets",
     "quantize_int4",
     "quantize_int8",
+    "quantize_int8_weights",
     "ring_attention",
     "route",
     "segment_ids_to_offsets",
     "swiglu",
     "unpack",
     "varlen_attention",
+    "write_pages",
 ]

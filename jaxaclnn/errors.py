@@ -1,4 +1,4 @@
-"""The one error that bad arguments raise."""
+"""The errors that bad arguments raise."""
 
 MISSING = 161001
 INVALID = 161002
@@ -19,6 +19,10 @@ class AclnnError(ValueError):
         return f"{self.args[0]} [{self.code}]"
 
 
+class TileError(AclnnError, NotImplementedError):
+    """Tile sizes that the chip cannot hold: a bad argument, and a back end's refusal as well."""
+
+
 def invalid(name: str, got: object, expected: str) -> AclnnError:
     """The error for argument `name`, saying what came and what is expected."""
     return AclnnError(f"{name}: got {got}, expected {expected}")
@@ -33,3 +37,8 @@ def require(holds: object, name: str, got: object, expected: str) -> None:
     """Raises `invalid(name, got, expected)` unless `holds`."""
     if not holds:
         raise invalid(name, got, expected)
+
+
+def unfit_tiles(tiles: object, reason: str) -> TileError:
+    """The error for tiles that the chip cannot hold."""
+    return TileError(f"implementation: got {tiles}, expected tiles that fit the chip: {reason}")

@@ -1,11 +1,13 @@
+import hashlib
 import os
-import zlib
+import subprocess
 
 import jax
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
+from jaxaclnn.core import compat
 from tests.ascend import harness as ascend
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the workers share one GPU
@@ -26,62 +28,73 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-STAND_INS = ("tests/ascend/", "tests/pallas/", "tests/test_selfcheck.py")
-EXAMPLES = ("tests/demo/", "tests/test_package.py::test_manual_example")
+ROTATING_SHARE = 8  # of the stand-in tests that are not in every sample, one in so many runs
+THIN_SHARE = 6
 
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--one-in",
-        type=int,
-        default=1,
-        help="run a fixed sample of this share of the tests, and all those against a stand-in",
+        "--sample",
+        choices=("usual", "all", "thin"),
+        default="usual",
+        help="usual: a sample of the stand-in tests; thin: of the others too; all: every test",
     )
-    parser.addoption(
-        "--all-kernels",
-        action="store_true",
-        help="run every interpreted, compiled and ascend test, not only those marked `sampled`",
-    )
+    parser.addoption("--seed", help="decides the samples; by default the commit's hash")
 
 
-def pytest_itemcollected(item):
-    """Sorts tests into the Makefile's targets."""
-    marks = {mark.name for mark in item.iter_markers()}
-    if marks & {"interpreted", "ascend"} or item.nodeid.startswith(STAND_INS):
-        item.add_marker("stand_in")
-    elif item.nodeid.startswith(EXAMPLES):
-        item.add_marker("example")
+def pytest_configure(config):
+    if config.option.seed is None:
+        command = ["git", "rev-parse", "--short=8", "HEAD"]
+        found = subprocess.run(command, cwd=config.rootpath, capture_output=True, text=True)
+        config.option.seed = found.stdout.strip() or "0"
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    terminalreporter.write_line(f"samples drawn with --seed={config.option.seed}")
 
 
 def pytest_collection_modifyitems(config, items):
-    def drawn(item):
-        # By function, since its cases share their compiles.
-        return (
-            zlib.crc32(item.nodeid.partition("[")[0].encode()) % config.getoption("--one-in") == 0
-        )
+    def lot(name):
+        return int(hashlib.sha256(f"{config.option.seed} {name}".encode()).hexdigest(), 16)
+
+    # Of a promise's test, each back end gets one case that it does not refuse.
+    keepers = {}
+    for item in sorted(items, key=lambda item: lot(item.nodeid)):
+        if item.get_closest_marker("promise") and not _is_refused(item):
+            keepers[item.function, item.callspec.params["backend"]] = item
 
     def wanted(item):
-        marks = {mark.name for mark in item.iter_markers()}
-        if "stand_in" not in marks and not drawn(item):
-            return False
-        if "interpreted" in marks and jax.__version_info__ < (0, 12):
+        kind = _stand_in(item)
+        if kind == "interpreter" and not compat.HAS_INTERPRETERS:
             return False  # older interpreters lack instructions, and do not raise on a race
-        if marks & {"interpreted", "ascend"} and jax.default_backend() != "cpu":
+        if kind in ("interpreter", "ascend") and jax.default_backend() != "cpu":
             return False  # both run on the CPU; an accelerator runs its own kernels instead
-        if "ascend" in marks and marks & {"sampled_on_ascend", "beyond_ascend"}:
+        if config.option.sample == "all":
             return True
-        slow_kind = marks & {"interpreted", "compiled", "ascend"}
-        return not slow_kind or "sampled" in marks or config.getoption("--all-kernels")
+        if not item.get_closest_marker("stand_in"):
+            function = item.nodeid.partition("[")[0]  # whose cases share their compiles
+            return config.option.sample == "usual" or lot(function) % THIN_SHARE == 0
+        always = any(mark.args in ((), (kind,)) for mark in item.iter_markers("sampled"))
+        always = always or _is_refused(item) or item in keepers.values()
+        return always or lot(item.nodeid) % ROTATING_SHARE == 0
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
     items[:] = filter(wanted, items)
 
 
+def _stand_in(item):
+    return next((mark.args[0] for mark in item.iter_markers("stand_in") if mark.args), None)
+
+
+def _is_refused(item):
+    return item.get_closest_marker("beyond_ascend") and _stand_in(item) == "ascend"
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_pyfunc_call(pyfuncitem):
-    beyond = pyfuncitem.get_closest_marker("beyond_ascend")
-    if not beyond or not pyfuncitem.get_closest_marker("ascend"):
+    if not _is_refused(pyfuncitem):
         return (yield)
+    beyond = pyfuncitem.get_closest_marker("beyond_ascend")
     with pytest.raises(NotImplementedError, match=f"cannot run on 'ascend': .*{beyond.args[0]}"):
         yield
     return True
@@ -118,7 +131,7 @@ def standin(cann, ascend_cache):
 
 @pytest.fixture(autouse=True)
 def _on_ascend_if_marked(request):
-    if request.node.get_closest_marker("ascend"):
+    if _stand_in(request.node) == "ascend":
         request.getfixturevalue("standin")
 
 

@@ -16,12 +16,39 @@ def f64(x):
     return np.asarray(x).astype(np.float64)
 
 
+class Exact(np.ndarray):
+    """An oracle's result that knows the error allowed beside it. Slices and sums of it do not."""
+
+    allowed_error = None
+
+
+def largest(x):
+    return np.abs(x[np.isfinite(x)]).max(initial=0)
+
+
+def beside_plain(exact, plain, dtype, *, times=2, terms=None):
+    """`exact`, allowing so many `times` the error of `plain()`, the plain formula in `dtype`.
+
+    On a few entries that formula can be right by luck, so one rounding of the largest is allowed
+    too, or of the largest of the `terms` that cancel in it. Sums in float32 count as 32 roundings.
+    """
+    rounding = max(float(jnp.finfo(dtype).eps) / 2, 2.0**-19)
+    least = rounding * largest(exact if terms is None else terms)
+    exact = exact.view(Exact)
+    exact.allowed_error = lambda: max(times * largest(f64(plain()) - f64(exact)), least)
+    return exact
+
+
 def assert_close(got, want, tolerance=1e-5):
-    """Every entry within `tolerance` of the largest finite one wanted; NaN in the same places."""
+    """Compares every entry, with NaN in the same places.
+
+    The error may be what an `Exact` allows, and otherwise `tolerance` times the largest one wanted.
+    """
+    allowed = getattr(want, "allowed_error", None)
     got, want = f64(got), f64(want)
     assert got.shape == want.shape
-    size = np.abs(want[np.isfinite(want)]).max(initial=0)
-    np.testing.assert_allclose(got, want, rtol=0, atol=tolerance * max(size, 1))
+    limit = allowed() if allowed else tolerance * largest(want)
+    np.testing.assert_allclose(got, want, rtol=0, atol=limit)
 
 
 def assert_trees_close(got, want, tolerance=1e-5):
@@ -88,7 +115,9 @@ def assert_transforms(name, function, examples, wanted, tolerance=1e-5):
     """Checks that `function`, transformed, gives `wanted[i]` for the arrays `examples[i]`."""
     got = TRANSFORMATIONS[name](function, stack(examples))
     assert all(x.dtype != jnp.float64 for x in jax.tree.leaves(got))
-    assert_trees_close(got, stack(wanted), tolerance)
+    assert {len(x) for x in jax.tree.leaves(got)} == {len(wanted)}
+    for i, want in enumerate(wanted):
+        assert_trees_close([np.asarray(x)[i] for x in jax.tree.leaves(got)], want, tolerance)
 
 
 def scratch_bytes(function, *shapes):

@@ -9,22 +9,41 @@ import numpy as np
 import pytest
 
 import jaxaclnn
-from jaxaclnn import aclnn, chips, dispatch
+from jaxaclnn import aclnn
+from jaxaclnn.core import compat
+from jaxaclnn.dispatch import chips, plans
 from tests.support import on_ranks
 
+pytestmark = pytest.mark.extended
 PAGE = (Path(__file__).parents[1] / "docs/backends.md").read_text()
 HEADER, _, *ROWS = (
     [cell.strip(" `") for cell in line.strip("|").split("|")]
     for line in PAGE.split("## What each back end takes")[1].split("##")[0].splitlines()
     if line.startswith("|")
 )
-CHIPS = {"pallas_tpu": chips.V5E, "pallas_gpu": chips.H100, "ascend": chips.Chip("cpu")}
+CPU = chips.Chip("cpu")
+CHIPS = {
+    "cpu": CPU,
+    "pallas_tpu": chips.V5E,
+    "pallas_gpu": chips.H100,
+    "pallas_ampere": chips.A100,
+    "ascend": CPU,
+}
 
 
 def native(dtype=jnp.bfloat16, key_heads=2, widths=(64, 64), **options):
     sizes = (2, widths[0]), (key_heads, widths[0]), (key_heads, widths[1])
     arrays = (np.ones((8, *size), dtype) for size in sizes)
     return functools.partial(jaxaclnn.varlen_attention, *arrays, [0, 8], **options)
+
+
+def traced_window(implementation):
+    jax.jit(lambda size: native(local_window_size=size)(implementation=implementation))(2)
+
+
+def padded(**options):
+    x = np.ones((1, 8, 2, 64), jnp.bfloat16)
+    return functools.partial(jaxaclnn.dot_product_attention, x, x, x, **options)
 
 
 def vendor(**options):
@@ -46,15 +65,21 @@ def ring(implementation):
     return on_ranks(shard, 1)(np.ones((1, 8, 2, 64), jnp.bfloat16))
 
 
+def paged(cache=jnp.bfloat16, page_size=16, size=128, **options):
+    query, pool = np.ones((1, 4, size), jnp.bfloat16), np.ones((1, page_size, 4, size), cache)
+    return functools.partial(
+        jaxaclnn.paged_attention, query, pool, pool, [[0]], [0, 1], [1], **options
+    )
+
+
 def grouped(kind="int4", group=None, offset=False, k=2048, n=7168):
     scale = np.ones((1, k // (group or k), n), "f4")
     factors = scale, scale if offset else None
     weights = {
         "int4": lambda: jaxaclnn.Int4Weights(np.zeros((1, k, -(-n // 8)), "i4"), *factors),
         "int8": lambda: jaxaclnn.Int8Weights(np.zeros((1, k, n), "i1"), *factors),
-        "float": lambda: np.zeros((1, k, n), jnp.bfloat16),
-    }[kind]()
-    x = np.ones((4, k), jnp.bfloat16 if kind == "float" else "i1")
+    }.get(kind, lambda: np.zeros((1, k, n), jnp.dtype(kind)))()
+    x = np.ones((4, k), jnp.dtype(kind) if "float" in kind else "i1")
     finalize = jaxaclnn.grouped_matmul_finalize_routing
     return functools.partial(finalize, x, weights, [4], [0, 1, 2, 3], num_rows=4)
 
@@ -71,6 +96,12 @@ CALLS = {
     "float32": lambda: [native(jnp.float32)],
     "causal": lambda: [native(is_causal=True)],
     "window": lambda: [native(local_window_size=(2, 1))],
+    "traced window": lambda: [traced_window],
+    "key ranges": lambda: [native(key_ranges=([0] * 8, [5] * 8))],
+    "segment ids and lengths": lambda: [
+        padded(segment_ids=[[0] * 8]),
+        padded(key_value_seq_lengths=[5]),
+    ],
     "prefix": lambda: [native(is_causal=True, prefix_lengths=[3])],
     "sparse modes 2, 3, 4, 6, 7 and 8": lambda: map(sparse_mode, (2, 3, 4, 6, 7, 8)),
     "grouped-query heads": lambda: [native(key_heads=1)],
@@ -88,9 +119,20 @@ CALLS = {
     "dense bias": lambda: [native(bias=TABLE)],
     "CANN's drop mask": lambda: [vendor(drop_mask=np.ones(16, "u1"), keep_prob=0.5)],
     "ring_attention": lambda: [ring],
+    "every option": lambda: [
+        paged(local_window_size=3, logit_softcap=5.0, key_scale=2.0, value_scale=2.0),
+        paged(alibi_slopes=np.ones(4), sinks=np.ones(4)),
+    ],
+    "E4M3 or E5M2 pages": lambda: map(paged, (jnp.float8_e4m3fn, jnp.float8_e5m2)),
+    "pages wider than the query's type": lambda: [paged(jnp.float32)],
+    "any page size": lambda: [paged(page_size=3)],
+    "heads of 32 to 256, in steps of 32": lambda: [paged(size=x) for x in (32, 96, 256)],
+    "any head size": lambda: [paged(size=x) for x in (59, 576)],
     "int4 weights": lambda: [grouped()],
     "int8 weights": lambda: [grouped("int8")],
-    "float weights": lambda: [grouped("float")],
+    "bfloat16 weights": lambda: [grouped("bfloat16")],
+    "float16 weights": lambda: [grouped("float16")],
+    "float32 weights": lambda: [grouped("float32")],
     "scale groups of 32, 64 or 128": lambda: [grouped(group=size) for size in (32, 64, 128)],
     "scale groups of 16": lambda: [grouped(group=16)],
     "offsets": lambda: [grouped(offset=True)],
@@ -119,13 +161,15 @@ def test_a_back_end_takes_what_the_table_says(backend, monkeypatch):
     def stop(choice):
         raise Chosen(choice)
 
-    monkeypatch.setattr(dispatch, "record", stop)
+    monkeypatch.setattr(plans, "record", stop)
     monkeypatch.setattr(chips, "traced_for", lambda *_: CHIPS[backend])
+    monkeypatch.setattr(compat, "mosaic_capability", lambda: CHIPS[backend].gpu.capability)
     jax.clear_caches()
-    too_old = backend != "ascend" and jax.__version_info__ < dispatch.KERNELS_NEED_JAX
+    too_old = backend.startswith("pallas") and not compat.HAS_KERNELS
     for row in ROWS:
-        takes = {"yes": not too_old, "no": False}[row[HEADER.index(backend)]]
+        cell = row[HEADER.index(backend)]
+        takes = {"yes": True, "if named": True, "no": False}[cell] and not too_old
         for call in CALLS[row[1]]():
             assert chosen(call, backend) == (backend if takes else None), row
             if backend != "ascend":
-                assert chosen(call, None) == (backend if takes else "xla"), row
+                assert chosen(call, None) == (backend if takes and cell == "yes" else "xla"), row

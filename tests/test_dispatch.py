@@ -23,10 +23,11 @@ CALLS = {
 @pytest.mark.parametrize("operator", CALLS)
 def test_a_named_back_end_runs_or_says_why_not(operator):
     function, (args, options) = getattr(jaxaclnn, operator), CALLS[operator]
-    assert [choice.backend for choice in explain(function, *args, **options)] == ["xla"]
+    default = "xla" if operator == "mx_matmul_add" else "cpu"
+    assert [choice.backend for choice in explain(function, *args, **options)] == [default]
     requested = explain(function, *args, **options, implementation="reference")
     assert requested == [Choice(operator, "reference", "requested")]
-    for name in ("pallas_tpu", "pallas_gpu"):
+    for name in ("pallas_tpu", "pallas_gpu", "pallas_ampere"):
         with pytest.raises(NotImplementedError, match=f"{operator} .* '{name}'"):
             function(*args, **options, implementation=name)
     with pytest.raises(NotImplementedError, match=r"'ascend': .*(PJRT plugin|int4 weights only)"):
@@ -45,7 +46,7 @@ def test_explain_sees_inside_a_function_that_is_already_compiled():
         choices = explain(model, jax.ShapeDtypeStruct((4, 1, 4), "f4"))
         assert [(c.operator, c.backend) for c in choices] == [
             ("varlen_attention", "reference"),
-            ("grouped_matmul", "xla"),
+            ("grouped_matmul", "cpu"),
         ]
 
 

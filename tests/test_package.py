@@ -1,4 +1,4 @@
-"""The package's layering, and the examples in its docstrings and its manual."""
+"""The package's layering, its use of JAX, and the examples in its docstrings and its manual."""
 
 import ast
 import doctest
@@ -13,14 +13,15 @@ import pytest
 
 import jaxaclnn
 from jaxaclnn import aclnn
+from tests import manual
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "jaxaclnn"
-OPERATORS = {"attention", "moe", "mx", "exchange"}
-# A package may import from the levels before its own. Top-level modules are level 0.
-LEVELS = {"vendor": 1, "pallas": 1, "ascend": 2, **dict.fromkeys(OPERATORS, 3)}
-LEVELS |= {"layers": 4, "aclnn": 5, "demo": 6, "selfcheck": 6}
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+OPERATORS = ("attention", "moe", "mx", "exchange")
+# A package may import from the levels before its own. `errors` comes before them all.
+LEVELS = [("core",), ("dispatch",), ("ffi", "pallas", "vendor"), ("ascend",), OPERATORS]
+LEVELS += [("layers",), ("aclnn",), ("precompile",), ("demo", "selfcheck")]
+LEVEL = {name: level for level, names in enumerate(LEVELS) for name in names}
 
 
 def imported_parts(path):
@@ -32,11 +33,85 @@ def imported_parts(path):
 
 
 def test_packages_import_only_from_lower_levels():
-    assert {folder.parent.name for folder in PACKAGE.glob("*/__init__.py")} <= set(LEVELS)
+    assert {folder.parent.name for folder in PACKAGE.glob("*/__init__.py")} <= set(LEVEL)
     for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}:
-        own = path.relative_to(PACKAGE).parts[0]
-        for other in set(imported_parts(path)) & set(LEVELS) - {own}:
-            assert LEVELS[other] < LEVELS.get(own, 0), f"{path} imports {other}"
+        own = path.relative_to(PACKAGE).with_suffix("").parts[0]
+        for other in set(imported_parts(path)) & set(LEVEL) - {own}:
+            assert LEVEL[other] < LEVEL.get(own, 0), f"{path} imports {other}"
+
+
+PRIVATE = re.compile(r"\bjax(\.\w+)*\._(?!_)|\bjaxlib\.\w")
+
+
+def jax_names(tree):
+    """The dotted names that a module imports, uses through its imports, or spells in a string."""
+    imported = {}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            imported |= {alias.asname or alias.name: prefix + alias.name for alias in node.names}
+    yield from imported.values()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute):
+            first, _, rest = ast.unparse(node).partition(".")
+            yield f"{imported.get(first, first)}.{rest}"
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            yield node.value
+
+
+def files_where(holds, *folders):
+    paths = (path for folder in folders for path in (ROOT / folder).rglob("*.py"))
+    return {str(path.relative_to(ROOT)) for path in paths if holds(ast.parse(path.read_text()))}
+
+
+def test_private_jax_names_stand_only_in_compat():
+    def has_private_name(tree):
+        return any(map(PRIVATE.search, jax_names(tree)))
+
+    found = files_where(has_private_name, "jaxaclnn", "tests", "benchmarks")
+    assert found == {"jaxaclnn/core/compat.py", "tests/compat.py", "benchmarks/compat.py"}
+
+
+def test_jax_versions_are_tested_only_in_compat():
+    def reads_the_version(tree):
+        for node in ast.walk(tree):
+            if isinstance(node, ast.JoinedStr):
+                node.values = []  # a message may name it
+        return any(re.match(r"jax(lib)?\.(__)?version", name) for name in jax_names(tree))
+
+    assert files_where(reads_the_version, "jaxaclnn") == {"jaxaclnn/core/compat.py"}
+
+
+@pytest.mark.parametrize("gone", ["module", "attribute"])
+def test_importing_and_an_xla_call_survive_a_missing_private_name(gone):
+    program = f"""
+import importlib, re, sys, types
+import jax, numpy as np
+from jax.experimental import checkify
+
+usual, missed = importlib.import_module, []
+
+def renamed(name, package=None):
+    caller = sys._getframe(1).f_globals["__name__"]
+    if not (caller.startswith(("jaxaclnn", "tests")) and re.match({PRIVATE.pattern!r}, name)):
+        return usual(name, package)
+    missed.append(caller)
+    if {gone!r} == "module":
+        raise ModuleNotFoundError(name)
+    return types.ModuleType(name)
+
+importlib.import_module = renamed
+import jaxaclnn
+import tests.attention.harness, tests.moe.harness, tests.mx.harness
+
+x = np.ones((4, 1, 8), "f4")
+attend = jax.jit(lambda cu: jaxaclnn.varlen_attention(x, x, x, cu, implementation="xla"))
+np.testing.assert_allclose(attend(np.int32([0, 1, 4])), x, 1e-6)
+assert "jaxaclnn.core.compat" in missed
+error, _ = checkify.checkify(attend)(np.int32([0, 3, 2]))
+assert "cu_seqlens_q" in error.get()
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, cwd=ROOT)
 
 
 def test_importing_starts_no_back_end_and_loads_no_extra():
@@ -49,7 +124,11 @@ assert "jax.experimental.pallas.mosaic_gpu" not in sys.modules
     subprocess.run([sys.executable, "-W", "error", "-c", program], check=True, cwd=ROOT)
 
 
-PUBLIC = {name: getattr(module, name) for module in (jaxaclnn, aclnn) for name in module.__all__}
+PUBLIC = {
+    f"{module.__name__}.{name}": getattr(module, name)
+    for module in (jaxaclnn, aclnn)
+    for name in module.__all__
+}
 
 
 @pytest.mark.parametrize("name", [name for name, x in PUBLIC.items() if ">>>" in x.__doc__])
@@ -59,11 +138,11 @@ def test_docstring_example(name):
     assert doctest.DocTestRunner().run(example).failed == 0
 
 
-def python_in(page):
-    return "\n".join(re.findall(r"(?s)```python\n(.*?)```", page.read_text()))
+def without_peers(page):
+    return [block for block in manual.examples(page) if not manual.needs_peers(block)]
 
 
-@pytest.mark.parametrize("page", list(filter(python_in, PAGES)), ids=lambda page: page.name)
+@pytest.mark.extended
+@pytest.mark.parametrize("page", list(filter(without_peers, manual.PAGES)), ids=lambda x: x.name)
 def test_manual_example(page):
-    """Each page runs as one program, with JAX's default settings."""
-    subprocess.run([sys.executable, "-c", python_in(page)], check=True, cwd=ROOT)
+    manual.run(without_peers(page))

@@ -5,10 +5,11 @@ gain an optional argument; any other change to a line breaks somebody.
 """
 
 import inspect
+import re
 from pathlib import Path
 
 import jaxaclnn
-from jaxaclnn import aclnn, ascend
+from jaxaclnn import aclnn, ascend, precompile
 
 PINNED = Path(__file__).with_name("public_api.txt")
 
@@ -49,7 +50,7 @@ def described(name, value):
 def lines():
     return [
         line
-        for module in (jaxaclnn, aclnn, ascend)
+        for module in (jaxaclnn, aclnn, ascend, precompile)
         for name in sorted(module.__all__)
         for line in described(f"{module.__name__}.{name}", getattr(module, name))
     ]
@@ -57,6 +58,12 @@ def lines():
 
 def test_the_public_api_is_the_pinned_one():
     assert lines() == PINNED.read_text().splitlines()
+
+
+def test_the_reference_has_every_name():
+    page = (PINNED.parents[1] / "docs/api.md").read_text()
+    listed = re.findall(r"(?m)^::: jaxaclnn\.(\w+)$", page)
+    assert sorted(listed) == sorted([*jaxaclnn.__all__, "ascend", "precompile"])
 
 
 if __name__ == "__main__":

@@ -3,16 +3,21 @@
 import re
 import subprocess
 import sys
+import time
 
 import jax
 import jax.numpy as jnp
 import pytest
 
-from jaxaclnn import chips, dispatch
-from jaxaclnn.mx import ascend as mx_on_ascend
-from jaxaclnn.selfcheck import check
+from jaxaclnn.core import compat
+from jaxaclnn.dispatch import chips
+from jaxaclnn.selfcheck import check, timing
 from jaxaclnn.selfcheck.__main__ import main
 from jaxaclnn.selfcheck.cases import Case, cases
+from jaxaclnn.selfcheck.races import Race, races
+from jaxaclnn.vendor import scale_pairs
+
+pytestmark = pytest.mark.extended
 
 
 def results(text):
@@ -27,34 +32,70 @@ def test_the_command_names_versions_devices_and_what_is_unavailable():
     assert f"jax {jax.__version__}" in report and jax.devices()[0].device_kind in report
     assert re.search(r"ascend +\| unavailable: .*PJRT plugin", report)
     assert results(report)["MX matmul", "xla"] == "ok"
+    if chips.traced_for().is_cpu:
+        assert results(report)["MX matmul", "cpu"] == "refused: mx_matmul_add has no 'cpu' back end"
 
 
 @pytest.mark.parametrize(
-    ("chip", "kernel"), [(chips.V5E, "pallas_tpu"), (chips.H100, "pallas_gpu")], ids=["tpu", "gpu"]
+    ("chip", "kernels"),
+    [
+        (chips.V5E, ["pallas_tpu"]),
+        (chips.H100, ["pallas_gpu", "pallas_ampere"]),
+        (chips.A100, ["pallas_ampere"]),
+    ],
+    ids=["v5e", "h100", "a100"],
 )
-def test_a_chip_gets_its_kernels(chip, kernel, monkeypatch):
+def test_a_chip_gets_its_kernels(chip, kernels, monkeypatch):
     monkeypatch.setattr(chips, "traced_for", lambda: chip)
-    available = [name for name, why_not in check.backends(False).items() if not why_not]
-    assert available == ["xla", kernel][: 1 + (jax.__version_info__ >= dispatch.KERNELS_NEED_JAX)]
+    available = [name for name, reason in check.backends(False).items() if not reason]
+    assert available == ["xla", *kernels * compat.HAS_KERNELS]
 
 
-@pytest.mark.interpreted
+@pytest.mark.stand_in("interpreter")
 def test_the_kernels_in_their_interpreters(capsys):
     assert main(["--interpret", "--only", "MX matmul"]) == 0
     found = results(capsys.readouterr().out)
-    assert [found["MX matmul", f"pallas_{x}_interpret"] for x in ("tpu", "gpu")] == ["ok", "ok"]
+    families = "tpu", "gpu", "ampere"
+    assert [found["MX matmul", f"pallas_{x}_interpret"] for x in families] == ["ok"] * 3
 
 
 @pytest.mark.slow
 def test_every_case_on_every_back_end(standin, capsys):
     assert main([]) == 0
     found = results(capsys.readouterr().out)
-    assert len(found) == 2 * len(cases())
-    assert {key: result for key, result in found.items() if result != "ok"} == {
+    assert len(found) == 3 * len(cases())
+    # The CPU poses as an Ascend device here, so its own kernels have the next test.
+    assert {key: x for key, x in found.items() if x != "ok" and key[1] != "cpu"} == {
         ("attention, soft cap, dropout, bfloat16", "ascend"): (
             "refused: CANN's operator has no soft cap"
         ),
-        ("grouped matmul, float32", "ascend"): "refused: CANN's operator takes int4 weights only",
+        **{
+            (f"grouped matmul, {x}", "ascend"): "refused: CANN's operator takes int4 weights only"
+            for x in ("float32", "bfloat16", "float16")
+        },
+        ("exchange", "ascend"): "refused: attention_to_ffn has no 'ascend' back end",
+        **{
+            (
+                f"paged attention, {cache}",
+                "ascend",
+            ): "refused: paged_attention has no 'ascend' back end"
+            for cache in ("bfloat16", "FP8")
+        },
+    }
+
+
+@pytest.mark.slow
+def test_every_case_on_the_cpu_kernels(capsys):
+    assert main([]) == 0
+    found = {key: x for key, x in results(capsys.readouterr().out).items() if key[1] == "cpu"}
+    assert len(found) == len(cases())
+    assert {key: result for key, result in found.items() if result != "ok"} == {
+        (name, "cpu"): f"refused: {operator} has no 'cpu' back end"
+        for name, operator in {
+            "MX matmul": "mx_matmul_add",
+            "MX linear layer": "mx_matmul_add",
+            "exchange": "attention_to_ffn",
+        }.items()
     }
 
 
@@ -62,11 +103,12 @@ def test_a_wrong_result_fails_the_command(standin, monkeypatch, capsys):
     assert main(["--only", "MX matmul"]) == 0
     assert results(capsys.readouterr().out)["MX matmul", "ascend"] == "ok" and standin.calls()
     # The scales in the order that a plain reshape would give.
-    pairs = mx_on_ascend._pairs
-    monkeypatch.setattr(mx_on_ascend, "_pairs", lambda x: pairs(x).mT.reshape(pairs(x).shape))
+    pairs = scale_pairs.paired
+    monkeypatch.setattr(scale_pairs, "paired", lambda x: pairs(x).mT.reshape(pairs(x).shape))
     jax.clear_caches()
     assert main(["--only", "MX matmul"]) == 1
-    assert list(results(capsys.readouterr().out).values()) == ["ok", "MISMATCH"]
+    found = results(capsys.readouterr().out)
+    assert [found["MX matmul", backend] for backend in ("xla", "ascend")] == ["ok", "MISMATCH"]
     jax.clear_caches()
 
 
@@ -86,3 +128,49 @@ def test_verdicts():
         ("refused", False),
         ("ERROR", True),
     ]
+
+
+def test_the_exchange_is_checked_and_timed_on_all_devices(capsys):
+    assert main(["--time", "--only", "exchange"]) == 0
+    report = capsys.readouterr().out
+    assert results(report)["exchange", "xla"] == "ok"
+    for entrant in ("all_to_all", "xla"):
+        count = min(len(jax.local_devices()), 8)
+        assert re.search(
+            rf"exchange, {count} x .*\| {entrant} +\| +[\d.]+ \| +[\d.]+x \| ok", report
+        )
+
+
+def test_a_name_that_only_a_timed_call_holds(capsys, monkeypatch):
+    monkeypatch.setattr(timing, "SECONDS", -1)
+    assert main(["--time", "--only", "both passes"]) == 0
+    assert "not run: out of time" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("platform", ["cpu", "tpu"])
+def test_each_race_and_its_peer_give_as_many_numbers(platform):
+    for race in races(platform)[:-1]:  # the exchange has room for any routing, and its peer has not
+        arrays = jax.eval_shape(race.draw)
+        ours = jax.eval_shape(lambda *x, race=race: race.run("xla", *x), *arrays)
+        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+            theirs = jax.eval_shape(race.peer, *arrays)
+        assert [x.size for x in jax.tree.leaves(ours)] == [x.size for x in jax.tree.leaves(theirs)]
+
+
+def test_verdicts_on_laps():
+    def run(backend, x):
+        if backend in ("refuses", "breaks"):
+            reason = "x cannot run on 'y': too big" if backend == "refuses" else "no lowering"
+            raise NotImplementedError(reason)
+        return {"nan": x.at[0].set(jnp.nan), "off": x * 1.1}.get(backend, x)
+
+    race = Race("toy", lambda: (jnp.ones(2),), run, "peer", lambda x: run("breaks", x))
+    laps = timing.laps(race, ["a", "b", "nan", "off", "refuses", "breaks"], time.monotonic() + 999)
+    assert [(lap.verdict, lap.failed) for lap in laps] == [
+        ("not run", False),
+        *[("ok", False)] * 2,
+        *[("MISMATCH", True)] * 2,
+        ("refused", False),
+        ("ERROR", True),
+    ]
+    assert [lap.detail for lap in timing.laps(race, ["a"], 0)] == ["out of time"] * 2

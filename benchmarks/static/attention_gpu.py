@@ -8,8 +8,9 @@ from benchmarks import attention_gpu, timing
 from benchmarks.attention_gpu import H100, both_passes
 from benchmarks.static import ptx
 from jaxaclnn import GpuAttentionTiles
-from jaxaclnn.attention import ranged
-from jaxaclnn.attention.gpu import schedule
+from jaxaclnn.attention.formula.ranges import key_ranges
+from jaxaclnn.attention.gpu.jobs import Job, Side
+from jaxaclnn.attention.hopper import schedule
 from jaxaclnn.attention.problem import Band, Problem
 
 SHAPE = 4, 4096, H100.heads, H100.size
@@ -38,6 +39,7 @@ def main() -> None:
     timing.heading("The busiest block's steps over the mean, causal forward (counted, not timed)")
     for batch, lengths in H100.batches.items():
         balance(batch, lengths)
+    balance("one of 8k and 32 of 256", [8192, *[256] * 32], most=1.1)
 
 
 def compare(name: str, own: ptx.Kernel, theirs: ptx.Kernel) -> None:
@@ -50,12 +52,12 @@ def compare(name: str, own: ptx.Kernel, theirs: ptx.Kernel) -> None:
             timing.line(f"  instructions for equal work, {label}", ratio, detail)
 
 
-def balance(batch: str, lengths: list[int]) -> None:
+def balance(batch: str, lengths: list[int], most: float | None = None) -> None:
     tiles, offsets = GpuAttentionTiles(), jnp.asarray(np.cumsum([0, *lengths]))
     total = sum(lengths)
-    ranges = ranged.key_ranges(Problem(offsets, offsets, 1.0, Band(after=0)), total)
+    ranges = key_ranges(Problem(offsets, offsets, 1.0, Band(after=0)), total)
     options = {"heads": H100.heads, "group": 1, "blocks": tiles.blocks}
-    jobs = schedule.Job(*np.asarray(schedule.plan(ranges, total, tiles.forward_keys, **options)).T)
+    jobs = Job(*np.asarray(schedule.plan(Side(total, ranges), tiles.forward_keys, **options)).T)
     steps = jobs.steps.sum(0)
     detail = f"{jobs.masked.sum() / steps.sum():.0%} of steps masked"
-    timing.line(batch, steps.max() / steps.mean(), detail)
+    timing.line(batch, steps.max() / steps.mean(), detail, most=most)

@@ -13,7 +13,7 @@ from benchmarks import timing
 from benchmarks.attention import MIXES, SIZE, ours, with_backward
 from benchmarks.attention_tpu import peer, peer_settings
 from benchmarks.static import schedule
-from jaxaclnn.attention import ranged
+from jaxaclnn.attention.formula.ranges import key_ranges, transposed
 from jaxaclnn.attention.problem import Band, Problem
 from jaxaclnn.attention.tpu import stream
 
@@ -60,10 +60,10 @@ def compare(chip: str) -> None:
 def tiles_computed() -> None:
     timing.heading("Tiles computed for each head on the long mix, over splash's")
     offsets = jnp.asarray(np.cumsum([0, *MIXES["long"]]))
-    ranges = ranged.key_ranges(Problem(offsets, offsets, 1.0, Band(after=0)), TOKENS)
+    ranges = key_ranges(Problem(offsets, offsets, 1.0, Band(after=0)), TOKENS)
     # Splash skips by its static mask alone, which here is the causal one over the whole batch.
     theirs = int(np.tri(TOKENS // TILE).sum())
-    for which, seen in (("forward", ranges), ("backward", ranged.transposed(ranges, TOKENS))):
+    for which, seen in (("forward", ranges), ("backward", transposed(ranges, TOKENS))):
         steps = int(stream.runs(seen, TILE, TILE).steps.sum())
         timing.line(which, steps / theirs, f"{steps}, peer {theirs}")
 

@@ -1,20 +1,26 @@
-"""The W4A8 kernel's resources beside those of JAX's ragged dot in bfloat16, on an H100.
+"""The kernels' resources beside those of JAX's ragged dots in bfloat16, on an H100.
 
 A warp's instructions are set against the clocks that its warpgroup's wgmmas take at the tensor
 cores' peak. Its scheduler issues one a clock, so below 1 they can hide behind the matmuls.
 """
 
 import functools
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
 
+import jax
 import jax.numpy as jnp
 from jax import ShapeDtypeStruct as Shape
+from jax.experimental.pallas.ops.gpu import ragged_dot_mgpu, transposed_ragged_dot_mgpu
 
 from benchmarks import timing
 from benchmarks.grouped_matmul_calls import PRODUCTION, K, N, plain, shapes
 from benchmarks.grouped_matmul_gpu import PEER_BLOCKS, TARGET_BYTES_PER_SECOND, peer
 from benchmarks.static import ptx
-from jaxaclnn import chips
-from jaxaclnn.moe.gpu.tiles import default_tiles
+from jaxaclnn import grouped_matmul
+from jaxaclnn.dispatch import chips
+from jaxaclnn.moe.hopper.tiles import default_tiles
 from jaxaclnn.moe.problem import Problem
 
 # One multiprocessor's multiply-adds in a clock, and the clocks of all of them in a second.
@@ -54,7 +60,54 @@ def decode() -> None:
         timing.line(label, loop.instructions / clocks, "")
 
 
+def floats() -> None:
+    """Each of our three products beside the peer's with the blocks that suit it best."""
+    rows, sizes = PRODUCTION.prefill_rows, Shape((PRODUCTION.experts,), "i4")
+    x, d_out = Shape((rows, K), jnp.bfloat16), Shape((rows, N), jnp.bfloat16)
+    weights = Shape((PRODUCTION.experts, K, N), jnp.bfloat16)
+
+    def gradient(place: int, x: Any, weights: Any, sizes: Any, d_out: Any) -> Any:
+        pull_back = jax.vjp(lambda *xw: grouped_matmul(*xw, sizes), x, weights)[1]
+        return pull_back(d_out.astype(jnp.float32))[place]
+
+    def theirs(dot: Any, block: tuple[int, ...], lhs: Any, rhs: Any) -> ptx.Kernel:
+        options = dict(zip(("block_m", "block_n", "block_k"), block, strict=True))
+        call = functools.partial(dot, max_concurrent_steps=3, grid_block_n=4, **options)
+
+        def traced(lhs: Any, rhs: Any, sizes: Any) -> Any:  # one of them asks the device for this
+            with mock.patch.object(jax, "devices", lambda: [SimpleNamespace(core_count=132)]):
+                return call(lhs, rhs, group_sizes=sizes)
+
+        return ptx.kernels(traced, lhs, rhs, sizes)[0]
+
+    ragged = ragged_dot_mgpu.ragged_dot
+    for name, ours, dot, operands in (
+        ("forward", lambda *xs: grouped_matmul(*xs[:3]), ragged, (x, weights)),
+        (
+            "transposed",
+            functools.partial(gradient, 0),
+            functools.partial(ragged, transpose_rhs=True),
+            (d_out, weights),
+        ),
+        (
+            "weight gradient",
+            functools.partial(gradient, 1),
+            transposed_ragged_dot_mgpu.transposed_ragged_dot,
+            (x, d_out),
+        ),
+    ):
+        (own,) = ptx.kernels(ours, x, weights, sizes, d_out)
+        peers = (theirs(dot, block, *operands) for block in PEER_BLOCKS[:2])
+        best = min(peers, key=lambda kernel: load(kernel, BFLOAT16_PEAK))
+        print(
+            f"  bfloat16, {name}\n    ours:  {ptx.describe(own)}\n    JAX's: {ptx.describe(best)}"
+        )
+        a, b = (load(kernel, BFLOAT16_PEAK) for kernel in (own, best))
+        timing.line("  instructions for equal work", a / b, f"{a:.3f} and {b:.3f} a clock", most=1)
+
+
 def main() -> None:
     timing.heading(f"Grouped matmul on an H100, static figures, {PRODUCTION}")
     prefill()
     decode()
+    floats()

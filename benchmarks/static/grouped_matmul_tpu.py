@@ -16,10 +16,11 @@ from benchmarks import compilers, timing
 from benchmarks.grouped_matmul_calls import PRODUCTION, K, N, group_sizes, ours, plain, shapes
 from benchmarks.grouped_matmul_tpu import PEER_TILINGS, peer
 from benchmarks.static import schedule
-from jaxaclnn.chips import Chip
+from jaxaclnn.core.numerics import ceil_div
+from jaxaclnn.dispatch.chips import Chip
 from jaxaclnn.moe.problem import Problem
-from jaxaclnn.moe.tpu import kernel, tiles
-from jaxaclnn.numerics import ceil_div
+from jaxaclnn.moe.tpu import tiles
+from jaxaclnn.moe.tpu.passes import plan_visits
 
 _, _, EXPERTS, PREFILL_ROWS, DECODE_ROWS = PRODUCTION
 
@@ -62,7 +63,7 @@ def peer_body(chip: str, tiling: tuple[int, int, int]) -> Body:
 
 def own_rows_multiplied(chip: str, offsets: np.ndarray) -> int:
     own = own_tiles(chip, PREFILL_ROWS)
-    visits, *_ = jax.device_get(kernel.plan_visits(offsets, PREFILL_ROWS, own.block_rows))
+    visits, *_ = jax.device_get(plan_visits(offsets, PREFILL_ROWS, own.block_rows))
     spans = visits.stop - visits.start // tiles.ROW_UNIT * tiles.ROW_UNIT
     return int(ceil_div(spans, own.rows).sum()) * own.rows
 

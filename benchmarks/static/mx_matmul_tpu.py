@@ -12,7 +12,8 @@ from benchmarks import compilers, timing
 from benchmarks.mx_matmul import K, M, shapes
 from benchmarks.mx_matmul_kernels import TPU
 from benchmarks.static import schedule
-from jaxaclnn.chips import Chip
+from jaxaclnn.dispatch.chips import Chip
+from jaxaclnn.mx.problem import Problem
 from jaxaclnn.mx.tpu.tiles import default_tiles
 
 TARGET = 0.75
@@ -22,7 +23,7 @@ UNIT = 2**27  # multiply-adds
 def main() -> None:
     for chip in ("v5e", "v6e"):
         kind = Chip(compilers.devices(chip)[0].device_kind)
-        tiles = default_tiles(kind, *shapes())
+        tiles = default_tiles(kind, Problem(*shapes()))
         timing.heading(f"MXFP8 matmul on {chip}, k {K}, m = n = {M}, {tiles} (static)")
         for dtype in (jnp.float8_e4m3fn, jnp.float8_e5m2):
             (blocks,) = schedule.kernels(chip, jaxaclnn.mx_matmul_add, *shapes(dtype)).values()

@@ -26,15 +26,17 @@ from benchmarks import compilers
 # A kind of instruction, by the start of its name in SASS and in PTX. The first match counts.
 KINDS = {
     "wgmma": r"[HIQ]GMMA|wgmma\.mma_async",
+    "mma": r"[HI]MMA|mma\.sync",
     "special": r"MUFU|(ex2|lg2|tanh|rcp|sqrt|rsqrt)\.",
     "convert": r"F2F|F2I|I2F|I2I|cvt\.",
     "float": r"F(ADD|MUL|FMA|MNMX|SEL|SET)|H(ADD|MUL|FMA|MNMX|SET)|\w+\.(\w+\.)*b?f(16|32)(x2)?$",
     "shuffle": r"SHFL|MOVM|shfl|movmatrix",
-    "memory": r"(LD|ST)[SGL]|UTMA|UBLKCP|ld\.|st\.|ldmatrix|stmatrix|cp\.",
+    "memory": r"(LD|ST)[SGL]|UTMA|UBLKCP|LDGSTS|ld\.|st\.|ldmatrix|stmatrix|cp\.",
     "sync": r"SYNCS|BAR|WARPGROUP|WARPSYNC|FENCE|MEMBAR|mbarrier|bar|fence|wgmma",
     "move": r"U?MOV|IMAD\.MOV|CS2R|R2UR|mov",
     "other": r"",  # integers, predicates and branches
 }
+_WARPS = 4
 
 
 @dataclass(frozen=True)
@@ -57,11 +59,26 @@ class Loop:
     @property
     def multiply_adds(self) -> int:
         """The work that a warpgroup gives the tensor cores in one pass."""
-        shapes = (
-            (re.search(r"(?:GMMA\.|async\S*\.m)(\d+)[xn](\d+)[xk](\d+)", opcode), count)
+        total = 0
+        for opcode, count in self.opcodes.items():
+            if shape := re.search(r"(?:GMMA\.|async\S*\.m)(\d+)[xn](\d+)[xk](\d+)", opcode):
+                total += int(shape[1]) * int(shape[2]) * int(shape[3]) * count
+            elif shape := re.search(r"(?:MMA\.168|sync\S*\.m16n8k)(\d+)", opcode):
+                total += _WARPS * 16 * 8 * int(shape[1]) * count
+        return total
+
+    @property
+    def shared_bytes(self) -> int:
+        """What a warp reads from shared memory and copies into it. A plain access is a full row."""
+        sizes = {
+            r"LDSM.*\.4|ldmatrix.*x4|LDGSTS.*128|cp\.async\.cg|(LD|ST)S.*128": 512,
+            r"LDSM.*\.2|ldmatrix.*x2": 256,
+            r"LDS|STS|LDGSTS|SHFL|ldmatrix|cp\.async\.ca|(ld|st)\.shared|shfl": 128,
+        }
+        return sum(
+            count * next((size for start, size in sizes.items() if re.match(start, opcode)), 0)
             for opcode, count in self.opcodes.items()
         )
-        return sum(int(s[1]) * int(s[2]) * int(s[3]) * count for s, count in shapes if s)
 
 
 @dataclass(frozen=True)
@@ -72,8 +89,10 @@ class Kernel:
     shared_bytes: int
     warnings: tuple[str, ...]  # a serialised wgmma is one
     language: str  # of `code` and `loops`: "SASS" or "PTX"
-    loops: tuple[Loop, ...]  # those with a wgmma, in program order
+    loops: tuple[Loop, ...]  # those with a product, in program order
     code: str
+    ptx: str
+    log: str  # all that the compiler printed after the PTX
 
     @property
     def inner_loop(self) -> Loop:
@@ -81,10 +100,16 @@ class Kernel:
         return max(self.loops, key=lambda loop: (loop.multiply_adds, -loop.instructions))
 
 
-def kernels(function: Callable[..., Any], *arrays: Any, **jit_options: Any) -> list[Kernel]:
-    """Compiles `function` for an H100; only the shapes and types of `arrays` matter."""
+def kernels(
+    function: Callable[..., Any], *arrays: Any, chip: str = "h100", **jit_options: Any
+) -> list[Kernel]:
+    """Compiles `function` for a GPU; only the shapes and types of `arrays` matter."""
     # A new function each time, since a cached compile prints nothing.
-    lowered = compilers.lower_for("h100", lambda *xs: function(*xs), *arrays, **jit_options)
+    return compiled(compilers.lower_for(chip, lambda *xs: function(*xs), *arrays, **jit_options))
+
+
+def compiled(lowered: Any) -> list[Kernel]:
+    """The kernels of a program that has not been compiled before."""
     shared_bytes = _prepare(lowered.compiler_ir())
     with _compiler_output() as output:
         lowered.compile()
@@ -176,6 +201,8 @@ def _read(name: str, text: str, shared_bytes: int) -> Kernel:
         language=language,
         loops=tuple(loop for loop in loops if loop.multiply_adds),
         code=code,
+        ptx=ptx,
+        log=log,
     )
 
 
@@ -183,7 +210,8 @@ def _disassemble(ptx: str) -> str:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_text(ptx)
         options: dict[str, Any] = {"cwd": folder, "check": True, "capture_output": True}
-        subprocess.run(["ptxas", "-arch=sm_90a", "kernel.ptx", "-o", "kernel.cubin"], **options)
+        architecture = "-arch=" + _search(r"\.target (\w+)", ptx)
+        subprocess.run(["ptxas", architecture, "kernel.ptx", "-o", "kernel.cubin"], **options)
         return subprocess.run(["nvdisasm", "-c", "kernel.cubin"], text=True, **options).stdout
 
 

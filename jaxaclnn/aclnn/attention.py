@@ -4,22 +4,22 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jaxaclnn import arguments
 from jaxaclnn.aclnn import real_shift as shifts
 from jaxaclnn.aclnn.sparse_modes import Mode, visibility
-from jaxaclnn.arguments import INT32_MAX, ArrayInput
-from jaxaclnn.attention import checks, vjp
+from jaxaclnn.attention import backends, checks, vjp
 from jaxaclnn.attention.problem import Operands, Problem, Result
+from jaxaclnn.core import arguments
+from jaxaclnn.core.arguments import INT32_MAX, ArrayInput
+from jaxaclnn.core.export import names_symbolic_sizes, serializable
+from jaxaclnn.core.numerics import ceil_div, segment_of_rows
+from jaxaclnn.dispatch import Request
 from jaxaclnn.errors import missing, require
-from jaxaclnn.numerics import ceil_div, segment_of_rows
 from jaxaclnn.vendor import limits, statistics
 from jaxaclnn.vendor.lengths import Sequences
 
-_FLT_MAX = np.finfo(np.float32).max
 
-
+@serializable
 class AttentionScore(NamedTuple):
     """The forward operator's outputs, in CANN's order."""
 
@@ -29,6 +29,7 @@ class AttentionScore(NamedTuple):
     attention_out: jax.Array
 
 
+@serializable
 class AttentionGradients(NamedTuple):
     """The backward operator's outputs, in CANN's order."""
 
@@ -38,6 +39,7 @@ class AttentionGradients(NamedTuple):
     dpse: jax.Array
 
 
+@names_symbolic_sizes
 def flash_attention_varlen_score_v2(
     query: ArrayInput,
     key: ArrayInput,
@@ -63,7 +65,7 @@ def flash_attention_varlen_score_v2(
     pse_type: int = 1,
     softmax_layout: str = "",
     strict: bool = False,
-    implementation: vjp.Implementation = None,
+    implementation: backends.Implementation = None,
 ) -> AttentionScore:
     """Packed attention with CANN's arguments and conventions, on `varlen_attention`'s back ends.
 
@@ -104,21 +106,20 @@ def flash_attention_varlen_score_v2(
         `statistics_to_token_major`); the empty placeholder `softmax_out`; and `attention_out`
         [Tq, N, Dv].
 
-    >>> q, v = jnp.zeros((3, 1, 1)), jnp.array([2.0, 4.0, 9.0]).reshape(3, 1, 1)
-    >>> aclnn.flash_attention_varlen_score_v2(
-    ...     q, q, v, actual_seq_qlen=[2, 3], actual_seq_kvlen=[2, 3],
-    ...     atten_mask=aclnn.triangle_mask(), sparse_mode=2,
-    ... ).attention_out.ravel().tolist()
-    [2.0, 3.0, 9.0]
+    Examples:
+        >>> q, v = jnp.zeros((3, 1, 1)), jnp.array([2.0, 4.0, 9.0]).reshape(3, 1, 1)
+        >>> aclnn.flash_attention_varlen_score_v2(
+        ...     q, q, v, actual_seq_qlen=[2, 3], actual_seq_kvlen=[2, 3],
+        ...     atten_mask=aclnn.triangle_mask(), sparse_mode=2,
+        ... ).attention_out.ravel().tolist()
+        [2.0, 3.0, 9.0]
     """
     problem, operands = _describe(**locals())
-    wish = vjp.request("flash_attention_varlen_score_v2", implementation)
-    result, _ = vjp.attention(wish, problem, operands)
-    offsets = problem.query_offsets, problem.key_offsets
-    stored = _store_statistics(result.row_max, result.row_sum, *offsets, softmax_layout == "TND")
-    return AttentionScore(stored[0], stored[1], jnp.zeros(0, result.out.dtype), result.out)
+    request = backends.request("flash_attention_varlen_score_v2", implementation)
+    return _score(request, softmax_layout == "TND", problem, operands)
 
 
+@names_symbolic_sizes
 def flash_attention_unpadding_score_grad_v2(
     query: ArrayInput,
     key: ArrayInput,
@@ -149,7 +150,7 @@ def flash_attention_unpadding_score_grad_v2(
     pse_type: int = 1,
     softmax_layout: str = "",
     strict: bool = False,
-    implementation: vjp.Implementation = None,
+    implementation: backends.Implementation = None,
 ) -> AttentionGradients:
     """The explicit backward pass of `flash_attention_varlen_score_v2`, whose arguments it repeats.
 
@@ -182,8 +183,8 @@ def flash_attention_unpadding_score_grad_v2(
         problem.query_offsets,
         softmax_layout == "TND",
     )
-    wish = vjp.request("flash_attention_unpadding_score_grad_v2", implementation)
-    grads = vjp.gradients(wish, problem, operands, Result(out, row_max, row_sum), d_out)
+    request = backends.request("flash_attention_unpadding_score_grad_v2", implementation)
+    grads = vjp.gradients(request, problem, operands, Result(out, row_max, row_sum), d_out)
     if real_shift is None:
         d_pse = jnp.zeros(0, out.dtype)
     else:
@@ -232,7 +233,8 @@ def _describe(**given: Any) -> tuple[Problem, Operands]:
             bias, fields["bias_layout"] = shifts.bias(shift, mode, sequences, query, key)
             operands = operands._replace(bias=bias)
             fields["bias_scale"] = scale if pse_type == 1 else 1.0
-    return Problem(sequences.checked_offsets, sequences.key_offsets, scale, **fields), operands
+    offsets = sequences.checked_offsets, sequences.key_offsets
+    return Problem(*offsets, scale, shares_statistics=True, **fields), operands
 
 
 def _dropout(drop_mask: Any, keep_prob: Any, sequences: Sequences, heads: int) -> dict[str, Any]:
@@ -255,7 +257,16 @@ def _dropout(drop_mask: Any, keep_prob: Any, sequences: Sequences, heads: int) -
     return {"keep_bits": bits, "keep_probability": keep_prob}
 
 
-@jax.jit(static_argnums=4)
+@jax.jit(static_argnums=(0, 1))
+def _score(
+    request: Request, token_major: bool, problem: Problem, operands: Operands
+) -> AttentionScore:
+    result, _ = vjp.attention(request, problem, operands)
+    offsets = problem.query_offsets, problem.key_offsets
+    stored = _store_statistics(result.row_max, result.row_sum, *offsets, token_major)
+    return AttentionScore(stored[0], stored[1], jnp.zeros(0, result.out.dtype), result.out)
+
+
 def _store_statistics(
     row_max: jax.Array,
     row_sum: jax.Array,
@@ -265,7 +276,7 @@ def _store_statistics(
 ) -> list[jax.Array]:
     """A row that sees none of its keys is marked; one that has no keys, or is spare, gets zeros."""
     keys = jnp.pad(jnp.diff(key_offsets), (0, 1))[segment_of_rows(query_offsets, len(row_max))]
-    mark = jnp.where(keys > 0, _FLT_MAX, 0)[:, None]
+    mark = jnp.where(keys > 0, statistics.EMPTY_ROW, 0)[:, None]
     plain = jnp.where(row_sum == 0, 0 - mark, row_max), jnp.where(row_sum == 0, mark, row_sum)
     if token_major:
         return [statistics.in_lanes(x) for x in plain]
@@ -280,5 +291,5 @@ def _load_statistics(
         x[..., 0] if token_major else statistics.from_vendor_order(x, query_offsets)
         for x in (softmax_max, softmax_sum)
     )
-    empty = (row_sum == 0) | (row_sum == _FLT_MAX)
+    empty = (row_sum == 0) | (row_sum == statistics.EMPTY_ROW)
     return jnp.where(empty, -jnp.inf, row_max), jnp.where(empty, 0, row_sum)

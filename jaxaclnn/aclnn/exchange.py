@@ -8,17 +8,19 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxaclnn import arguments, sharding
-from jaxaclnn.arguments import ArrayInput
+from jaxaclnn.core import arguments, sharding
+from jaxaclnn.core.arguments import ArrayInput
+from jaxaclnn.core.export import names_symbolic_sizes, serializable
+from jaxaclnn.core.numerics import ceil_div
 from jaxaclnn.errors import missing, require
 from jaxaclnn.exchange import api
 from jaxaclnn.exchange.schedule import Schedule, default_capacity
-from jaxaclnn.numerics import ceil_div
 from jaxaclnn.vendor import limits
 
 _PADDING, _NOWHERE = -1, -2  # ranks: the exchange counts a row for the second as dropped
 
 
+@serializable
 class TokenWindow(NamedTuple):
     """The calling rank's window after the exchange."""
 
@@ -27,6 +29,7 @@ class TokenWindow(NamedTuple):
     dropped: jax.Array  # int32: this rank's own rows with a bad id, plus its count's excess over Y
 
 
+@names_symbolic_sizes
 def ffn_to_attention(
     x: ArrayInput,
     session_ids: ArrayInput,

@@ -5,16 +5,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxaclnn import arguments
-from jaxaclnn.arguments import INT32_MAX, ArrayInput
+from jaxaclnn.core import arguments
+from jaxaclnn.core.arguments import INT32_MAX, ArrayInput
+from jaxaclnn.core.export import names_symbolic_sizes
 from jaxaclnn.errors import require
-from jaxaclnn.moe import api, vjp
+from jaxaclnn.moe import api, backends
 from jaxaclnn.moe.problem import Combine
 from jaxaclnn.moe.weights import Int4Weights
 from jaxaclnn.vendor import limits
 from jaxaclnn.vendor.scale_words import decode_scale
 
 
+@names_symbolic_sizes
 def grouped_matmul_finalize_routing(
     x: ArrayInput,
     w: ArrayInput,
@@ -35,7 +37,7 @@ def grouped_matmul_finalize_routing(
     group_list_type: int = 1,
     output_bs: int | None = None,
     strict: bool = False,
-    implementation: vjp.Implementation = None,
+    implementation: backends.Implementation = None,
 ) -> jax.Array:
     """The W4A8 grouped matmul and combine, with CANN's arguments and conventions.
 
@@ -67,13 +69,15 @@ def grouped_matmul_finalize_routing(
     Returns:
         y, float32 [output_bs, n].
 
-    >>> x, w = jnp.array([[10, -3]], jnp.int8), jnp.array([[[5] * 8, [-4] * 8]], jnp.int4)
-    >>> scale = aclnn.encode_scale(jnp.full((1, 1, 8), 0.5))
-    >>> y = aclnn.grouped_matmul_finalize_routing(
-    ...     x, w, scale=scale, bias=aclnn.compensation_bias(w, scale), group_list=[1], row_index=[0]
-    ... )
-    >>> float(y[0, 0])
-    31.0
+    Examples:
+        >>> x, w = jnp.array([[10, -3]], jnp.int8), jnp.array([[[5] * 8, [-4] * 8]], jnp.int4)
+        >>> scale = aclnn.encode_scale(jnp.full((1, 1, 8), 0.5))
+        >>> y = aclnn.grouped_matmul_finalize_routing(
+        ...     x, w, scale=scale, bias=aclnn.compensation_bias(w, scale),
+        ...     group_list=[1], row_index=[0],
+        ... )
+        >>> float(y[0, 0])
+        31.0
     """
     x = arguments.array("x", x, (jnp.int8,))
     weights = _weights(w, scale, _floats("offset", offset))
@@ -106,8 +110,8 @@ def grouped_matmul_finalize_routing(
     if arguments.static_bool("strict", strict):
         shared_rows = 0 if shared is None else len(shared.rows)
         limits.grouped_matmul(len(x), weights.shape, weights.scale.shape[1], shared_rows, rows)
-    wish = vjp.request("grouped_matmul_finalize_routing", implementation)
-    return api.finalize_routing(wish, x, weights, sizes, x_scale, combine, shared, bias)
+    request = backends.request("grouped_matmul_finalize_routing", implementation)
+    return api.finalize_routing(request, x, weights, sizes, x_scale, combine, shared, bias)
 
 
 def compensation_bias(w: ArrayInput, scale: ArrayInput) -> jax.Array:

@@ -6,14 +6,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxaclnn import arguments, dispatch
-from jaxaclnn.arguments import ArrayInput
+from jaxaclnn.core import arguments
+from jaxaclnn.core.arguments import ArrayInput
+from jaxaclnn.core.export import names_symbolic_sizes
+from jaxaclnn.core.numerics import ceil_div
 from jaxaclnn.errors import invalid, require
-from jaxaclnn.mx import api
+from jaxaclnn.mx import api, backends, vjp
 from jaxaclnn.mx.format import BLOCK, ELEMENT_TYPES, MXArray, scale_codes
-from jaxaclnn.numerics import ceil_div
+from jaxaclnn.vendor import scale_pairs
 
 
+@names_symbolic_sizes
 def quant_batch_matmul_inplace_add(
     x1: ArrayInput,
     x2: ArrayInput,
@@ -25,7 +28,7 @@ def quant_batch_matmul_inplace_add(
     transpose_x2: bool = False,
     group_size: int = BLOCK,
     strict: bool = False,
-    implementation: api.Implementation = None,
+    implementation: backends.Implementation = None,
 ) -> jax.Array:
     """`y + x1.T @ x2` in MXFP8, with CANN's arguments. Donate `y` to have it updated in place.
 
@@ -44,10 +47,12 @@ def quant_batch_matmul_inplace_add(
         strict: accepted for uniformity; CANN sets no size limits here.
         implementation: as in `jaxaclnn.mx_matmul_add`.
 
-    >>> x = jaxaclnn.mx_quantize(jnp.full((70, 1), 2.0))
-    >>> scales = aclnn.paired_scales(x)
-    >>> aclnn.quant_batch_matmul_inplace_add(x.elements, x.elements, scales, scales, [[1.0]]).item()
-    281.0
+    Examples:
+        >>> x = jaxaclnn.mx_quantize(jnp.full((70, 1), 2.0))
+        >>> scales = aclnn.paired_scales(x)
+        >>> operands = x.elements, x.elements, scales, scales
+        >>> aclnn.quant_batch_matmul_inplace_add(*operands, [[1.0]]).item()
+        281.0
     """
     for name, tensor in dict(x1=x1, x2=x2, x1_scale=x1_scale, x2_scale=x2_scale, y=y).items():
         arguments.raw_array(name, tensor)  # a missing tensor outranks every other fault
@@ -65,8 +70,8 @@ def quant_batch_matmul_inplace_add(
     y = arguments.array("y", y, (jnp.float32,))
     arguments.shape("y", y, m=m, n=rhs.shape[1])
     _check_group_size(arguments.static_int("group_size", group_size), k)
-    wish = dispatch.request("quant_batch_matmul_inplace_add", implementation, api.BACKENDS)
-    return api.matmul_add(wish, y, lhs, rhs)
+    request = backends.request("quant_batch_matmul_inplace_add", implementation)
+    return vjp.matmul_add(request, y, lhs, rhs)
 
 
 def paired_scales(x: MXArray) -> jax.Array:
@@ -74,9 +79,7 @@ def paired_scales(x: MXArray) -> jax.Array:
 
     Entry [p, column, h] serves block 2p + h. An unused last slot gets code 0.
     """
-    codes = api.checked_operand("x", x).scales
-    pairs = jnp.pad(codes, ((0, len(codes) % 2), (0, 0)))
-    pairs = pairs.reshape(len(pairs) // 2, 2, codes.shape[1]).swapaxes(1, 2)
+    pairs = scale_pairs.paired(api.checked_operand("x", x).scales)
     return lax.bitcast_convert_type(pairs, jnp.float8_e8m0fnu)
 
 
@@ -94,8 +97,7 @@ def _operand(name: str, elements: Any, scales: Any, k: int | None) -> MXArray:
         expected = "[k, m], with scales [k / 64, m, 2]: the stored arrays, not transposed views"
         raise invalid(name, f"shape {elements.shape} with scales {codes.shape}", expected)
     arguments.shape(f"{name}_scale", codes, k_over_64=ceil_div(k, 64), columns=columns, pair=2)
-    by_block = codes.swapaxes(1, 2).reshape(2 * len(codes), columns)
-    return MXArray(elements, by_block[: ceil_div(k, BLOCK)])
+    return MXArray(elements, scale_pairs.unpaired(codes, ceil_div(k, BLOCK)))
 
 
 def _check_group_size(group_size: int, k: int) -> None:

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxaclnn import arguments
 from jaxaclnn.aclnn.sparse_modes import Mode
-from jaxaclnn.arguments import INT32_MAX, Indices
 from jaxaclnn.attention import checks
 from jaxaclnn.attention.problem import Layout
+from jaxaclnn.core import arguments
+from jaxaclnn.core.arguments import INT32_MAX, Indices
 from jaxaclnn.errors import require
 from jaxaclnn.vendor.encodings import TABLE_ROWS
 from jaxaclnn.vendor.lengths import Sequences

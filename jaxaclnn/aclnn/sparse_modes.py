@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxaclnn import arguments
+from jaxaclnn.attention.formula.ranges import bounded_reach
 from jaxaclnn.attention.problem import Band
-from jaxaclnn.attention.ranges import bounded_reach
+from jaxaclnn.core import arguments
 from jaxaclnn.errors import missing, require
 from jaxaclnn.vendor.encodings import PREFIX_SHAPE, TRIANGLE_SHAPE
 from jaxaclnn.vendor.lengths import Sequences

@@ -2,7 +2,8 @@
 
 import sys
 
-from jaxaclnn.ascend.build import Unavailable, library
+from jaxaclnn.ascend.build import library
+from jaxaclnn.ffi.build import Unavailable
 
 if __name__ == "__main__":
     try:

@@ -11,9 +11,10 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from jaxaclnn import chips
 from jaxaclnn.ascend import plugin
-from jaxaclnn.transforms import vary, varying_axes
+from jaxaclnn.core import compat
+from jaxaclnn.core.transforms import vary, varying_axes
+from jaxaclnn.dispatch import chips
 from jaxaclnn.vendor.statistics import LANES
 
 
@@ -142,24 +143,23 @@ def _gate() -> Primitive:
     """
     primitive = Primitive("jaxaclnn_ascend_only")
 
-    def require(target: str, why_not: str | None) -> None:
-        if why_not:
+    def require(target: str, reason: str | None) -> None:
+        if reason:
             raise NotImplementedError(
-                f"{plugin.OPERATORS[target]} cannot run on 'ascend': {why_not}"
+                f"{plugin.OPERATORS[target]} cannot run on 'ascend': {reason}"
             )
 
     def run(x: Any, *, target: str) -> Any:
-        require(target, plugin.obstacle(target))
+        require(target, plugin.refusal(target))
         return x
 
     def lower(context: Any, x: Any, *, target: str) -> list[Any]:
-        module = context.module_context
-        platforms, present = context.platforms or module.platforms, chips.ascend_device()
+        (platforms, exported, *_), present = compat.program_of(context), chips.ascend_device()
         if not set(platforms) & set(chips.ASCEND_PLATFORMS):
             elsewhere = f"the program is being compiled for {' and '.join(platforms)}"
-            require(target, elsewhere if present else f"{elsewhere}, and {plugin.obstacle(target)}")
-        if present and not module.lowering_parameters.for_export:
-            require(target, plugin.obstacle(target))
+            require(target, elsewhere if present else f"{elsewhere}, and {plugin.refusal(target)}")
+        if present and not exported:
+            require(target, plugin.refusal(target))
         return [x]
 
     primitive.def_impl(run)

@@ -8,7 +8,9 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstdlib>
+#include <fstream>
 #include <mutex>
+#include <sstream>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -39,8 +41,28 @@ constexpr int kBf16 = 27, kE8M0 = 37, kFormatND = 2, kToHost = 2, kOnDevice = 3;
 
 // A custom build takes precedence, and newer releases split libopapi.so in three.
 constexpr const char* kLibraries[] = {
-    "libcust_opapi.so", "libopapi.so",     "libopapi_transformer.so", "libopapi_nn.so",
+    "libcust_opapi.so", "libopapi.so",    "libopapi_transformer.so", "libopapi_nn.so",
     "libopapi_math.so", "libnnopbase.so", "libascendcl.so"};
+
+// The packages of custom operators, from the most preferred, where CANN's other callers find them.
+std::vector<std::string> CustomPackages() {
+  std::vector<std::string> packages;
+  auto add = [&](const std::string& parent, const std::string& names, char separator) {
+    std::istringstream list(names);
+    for (std::string name; std::getline(list, name, separator);) {
+      if (!name.empty()) packages.push_back(parent + name);
+    }
+  };
+  if (const char* listed = std::getenv("ASCEND_CUSTOM_OPP_PATH")) add("", listed, ':');
+  if (const char* root = std::getenv("ASCEND_OPP_PATH")) {
+    const std::string vendors = std::string(root) + "/vendors/", key = "load_priority=";
+    std::ifstream settings(vendors + "config.ini");
+    for (std::string word; settings >> word;) {
+      if (word.rfind(key, 0) == 0) add(vendors, word.substr(key.size()), ',');
+    }
+  }
+  return packages;
+}
 
 class Libraries {
  public:
@@ -74,17 +96,21 @@ class Libraries {
     directory_ = directory;
     handles_.clear();  // never closed, since a call on another thread may be inside one
     failures_.clear();
-    for (std::string name : kLibraries) {
-      std::string path = directory.empty() ? name : directory + "/" + name;
-      if (void* handle = dlopen(path.c_str(), RTLD_LAZY | RTLD_LOCAL)) {
-        handles_.push_back(handle);
-        continue;
-      }
-      std::string error = dlerror();
-      bool optional = name.find('_') != std::string::npos;
-      bool absent = error.rfind(path + ": cannot open", 0) == 0;
-      if (!optional || !absent) failures_ += "; " + error;
+    for (const std::string& package : CustomPackages()) {
+      Add(package + "/op_api/lib/libcust_opapi.so", true);
     }
+    for (std::string name : kLibraries) {
+      Add(directory.empty() ? name : directory + "/" + name, name.find('_') != std::string::npos);
+    }
+  }
+
+  void Add(const std::string& path, bool optional) {
+    if (void* handle = dlopen(path.c_str(), RTLD_LAZY | RTLD_LOCAL)) {
+      return handles_.push_back(handle);
+    }
+    std::string error = dlerror();
+    bool absent = error.rfind(path + ": cannot open", 0) == 0;
+    if (!optional || !absent) failures_ += "; " + error;
   }
 
   std::mutex mutex_;
@@ -106,8 +132,7 @@ Function* Symbol(const std::string& name) {
 
 // What every operator needs. It is all found up front, so that cleaning up cannot fail.
 struct Runtime {
-#define JAXACLNN_SYMBOL(name, ...) \
-  std::add_pointer_t<__VA_ARGS__> name = Symbol<__VA_ARGS__>(#name)
+#define JAXACLNN_SYMBOL(name, ...) std::add_pointer_t<__VA_ARGS__> name = Symbol<__VA_ARGS__>(#name)
   JAXACLNN_SYMBOL(aclCreateTensor, aclTensor*(const int64_t*, uint64_t, int, const int64_t*,
                                               int64_t, int, const int64_t*, uint64_t, void*));
   JAXACLNN_SYMBOL(aclCreateIntArray, aclIntArray*(const int64_t*, uint64_t));
@@ -145,15 +170,24 @@ struct Runtime {
 
 int TypeOf(const Buffer& buffer) {
   switch (buffer.element_type()) {
-    case ffi::F32: return kF32;
-    case ffi::F16: return kF16;
-    case ffi::BF16: return kBf16;
-    case ffi::S8: return kI8;
-    case ffi::S32: return kI32;
-    case ffi::U8: return kU8;
-    case ffi::PRED: return kBool;
-    case ffi::U32: return kI64;  // a last axis of two words, since JAX may lack int64
-    default: throw std::runtime_error("an operand has a type that the handler does not know");
+    case ffi::F32:
+      return kF32;
+    case ffi::F16:
+      return kF16;
+    case ffi::BF16:
+      return kBf16;
+    case ffi::S8:
+      return kI8;
+    case ffi::S32:
+      return kI32;
+    case ffi::U8:
+      return kU8;
+    case ffi::PRED:
+      return kBool;
+    case ffi::U32:
+      return kI64;  // a last axis of two words, since JAX may lack int64
+    default:
+      throw std::runtime_error("an operand has a type that the handler does not know");
   }
 }
 
@@ -299,6 +333,7 @@ struct Attention {
   Buffer pieces;
   double scale, keep_prob;
   int64_t sparse_mode, pse_type, inner_precise;
+  bool backward = false;
 
   static bool BySequence(const View& table) { return table.dims.size() > 1 && table.dims[0] > 1; }
 
@@ -306,6 +341,9 @@ struct Attention {
     const Piece& first = batch.first;
     bool next = sequence == batch.first_sequence + batch.size();
     if (BySequence(shift) && !next) return false;
+    if (batch.size() == 2048) return false;  // CANN's limit, which segments can pass
+    // The backward operator takes no packed mask, but one sequence's corner of it is a plain one.
+    if (backward && sparse_mode <= 1 && !mask.absent() && mask.dims.size() == 2) return false;
     // CANN addresses a mask for each sequence or head correctly only if the lengths are equal.
     if (mask.dims.size() == 4 && mask.dims[0] * mask.dims[1] > 1) {
       bool alike = piece.queries == first.queries && piece.keys == first.keys;
@@ -379,8 +417,8 @@ void AttentionForward(Stream stream, Buffer query, Buffer key, Buffer value, Buf
                       int64_t sparse_mode, int64_t pse_type, int64_t inner_precise, Output max,
                       Output sum, Output out) {
   Runtime acl(stream);
-  Attention a{query, key,       value,       shift,    drop_mask,    mask, pieces,
-              scale, keep_prob, sparse_mode, pse_type, inner_precise};
+  Attention a{query,  key,   value,     shift,       drop_mask, mask,
+              pieces, scale, keep_prob, sparse_mode, pse_type,  inner_precise};
   for (const Batch& batch : a.Batches(acl)) {
     Launch call(acl);
     auto rows = [&](const View& view) { return call.Tensor(batch.QueryRows(view)); };
@@ -399,8 +437,9 @@ void AttentionBackward(Stream stream, Buffer query, Buffer key, Buffer value, Bu
                        int64_t sparse_mode, int64_t pse_type, int64_t inner_precise, Buffer dy,
                        Buffer max, Buffer sum, Buffer out, Output dq, Output dk, Output dv) {
   Runtime acl(stream);
-  Attention a{query, key,       value,       shift,    drop_mask,    mask, pieces,
-              scale, keep_prob, sparse_mode, pse_type, inner_precise};
+  Attention a{query,  key,   value,     shift,       drop_mask, mask,
+              pieces, scale, keep_prob, sparse_mode, pse_type,  inner_precise};
+  a.backward = true;
   for (const Batch& batch : a.Batches(acl)) {
     Launch call(acl);
     auto rows = [&](const View& view) { return call.Tensor(batch.QueryRows(view)); };
@@ -477,11 +516,14 @@ struct Entry<Body> {
 
 #define ARG .Arg<Buffer>()
 #define RET .Ret<Buffer>()
-#define ATTENTION_ARGUMENTS                                                   \
-  ARG ARG ARG ARG ARG ARG ARG.Attr<double>("scale").Attr<double>("keep_prob") \
-      .Attr<int64_t>("sparse_mode").Attr<int64_t>("pse_type").Attr<int64_t>("inner_precise")
-#define JAXACLNN_HANDLER(name, body, binding)                                      \
-  XLA_FFI_DEFINE_HANDLER_SYMBOL(name, Entry<body>::OnDevice,                       \
+#define ATTENTION_ARGUMENTS                         \
+  ARG ARG ARG ARG ARG ARG ARG.Attr<double>("scale") \
+      .Attr<double>("keep_prob")                    \
+      .Attr<int64_t>("sparse_mode")                 \
+      .Attr<int64_t>("pse_type")                    \
+      .Attr<int64_t>("inner_precise")
+#define JAXACLNN_HANDLER(name, body, binding)                                                 \
+  XLA_FFI_DEFINE_HANDLER_SYMBOL(name, Entry<body>::OnDevice,                                  \
                                 ffi::Ffi::Bind().Ctx<ffi::PlatformStream<Stream>>() binding); \
   XLA_FFI_DEFINE_HANDLER_SYMBOL(name##_on_host, Entry<body>::OnHost, ffi::Ffi::Bind() binding)
 
@@ -504,7 +546,10 @@ struct JaxaclnnTarget {
 
 // Every target, then a null name. A plugin that compiles this file in registers `on_device`.
 JAXACLNN_EXPORT const JaxaclnnTarget* jaxaclnn_targets() {
-#define TARGET(name) {#name, name, name##_on_host}
+#define TARGET(name)            \
+  {                             \
+    #name, name, name##_on_host \
+  }
   static const JaxaclnnTarget targets[] = {
       TARGET(jaxaclnn_attention), TARGET(jaxaclnn_attention_grad), TARGET(jaxaclnn_grouped_matmul),
       TARGET(jaxaclnn_mx_matmul), TARGET(jaxaclnn_probe),          {nullptr, nullptr, nullptr}};

@@ -4,16 +4,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxaclnn import arguments, sharding
-from jaxaclnn.arguments import Indices
-from jaxaclnn.attention.ranges import MAX_ROWS
+from jaxaclnn.attention.formula.ranges import MAX_ROWS, positions
+from jaxaclnn.attention.problem import Ranges
+from jaxaclnn.core import arguments, sharding
+from jaxaclnn.core.arguments import Indices
+from jaxaclnn.core.reporting import report
 from jaxaclnn.errors import require
-from jaxaclnn.reporting import report
 
 
 def query_key_value(
-    query: Any, key: Any, value: Any, shares: int = 1
+    query: Any, key: Any, value: Any, shares: int = 1, is_padded_batch: bool = False
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Packed [tokens, heads, head size] arrays of one type, with heads that divide evenly."""
     query = arguments.array("query", query)
@@ -32,25 +34,25 @@ def query_key_value(
         require(
             shares * len(x) <= MAX_ROWS, name, f"{shares * len(x)} tokens", f"at most {MAX_ROWS}"
         )
-    for name, x in (("query", query), ("key", key), ("value", value)):
-        split_by_heads_only(name, x)
+    for name, x in () if is_padded_batch else (("query", query), ("key", key), ("value", value)):
+        whole_sequences(name, x)
     return query, key, value
 
 
-def split_by_heads_only(name: str, x: jax.Array) -> None:
+def whole_sequences(name: str, x: jax.Array) -> None:
     """Gathering the tokens instead would have every device do all the work, and say nothing."""
-    *leading, _, features = sharding.spec_of(x)
+    *_, tokens, _, features = sharding.spec_of(x)
     expected = (
-        "only the heads to be split; call this inside jax.shard_map to give each device its own "
-        "sequences, or ring_attention to split long ones"
+        "only a batch axis or the heads to be split; dot_product_attention takes a batch with "
+        "segment_ids, and ring_attention splits long sequences"
     )
-    whole = all(sharding.shards(x, axes) == 1 for axes in (*leading, features))
+    whole = all(sharding.shards(x, axes) == 1 for axes in (tokens, features))
     require(whole, name, f"the sharding {sharding.spec_of(x)}", expected)
 
 
 def offsets(name: str, value: Any, total: int | None = None, entries: int | None = None) -> Indices:
     """Sequence offsets into `total` rows. Bad traced ones are reported and made harmless."""
-    values = arguments.indices(name, value)
+    values = sharding.gathered(arguments.indices(name, value))
     arguments.shape(name, values, sequences_plus_one=entries)
     start = "offsets that start with 0, such as [0, 3, 8] for lengths 3 and 5"
     require(values.size, name, "no entries", start)
@@ -69,6 +71,30 @@ def lengths(offsets: Indices) -> Indices:
     return offsets[1:] - offsets[:-1]
 
 
+def key_ranges(value: Any, rows: int, query_offsets: Indices, key_offsets: Indices) -> Ranges:
+    """Each row's first key and end. A traced one that falls is reported, and held where it was."""
+    name = "key_ranges"
+    is_pair = isinstance(value, tuple | list) and len(value) == 2
+    require(is_pair, name, type(value).__name__, "a pair (start, stop)")
+    edges = [sharding.gathered(arguments.indices(name, edge)) for edge in value]
+    for edge in edges:
+        arguments.shape(name, edge, tokens=rows)
+    if rows == 0 or query_offsets.size < 2:
+        return Ranges(*edges)
+    xp, later = arguments.namespace(query_offsets), np.arange(1, rows, dtype=np.int32)
+    next_offset = query_offsets[xp.searchsorted(query_offsets[:-1], later)]
+    may_fall = (next_offset == later) | (later >= query_offsets[-1])
+    sequence, _ = positions(jnp.asarray(query_offsets), rows)
+    first, keys = (jnp.asarray(x)[sequence] for x in (key_offsets, lengths(key_offsets)))
+
+    def rising(edge: Indices) -> jax.Array:
+        expected = "starts and stops that never fall within a sequence"
+        edge = arguments.expect(name, edge, may_fall | (edge[1:] >= edge[:-1]), expected)
+        return jax.lax.cummax(first + jnp.clip(edge, 0, keys)) - first
+
+    return Ranges(*map(rising, edges))
+
+
 def covered(name: str, offsets: Indices, size: int, what: str) -> Indices:
     """Returns `offsets`, whose sequences must fit the `size` rows or keys of table `name`."""
     if arguments.known(offsets) is None:
@@ -83,3 +109,19 @@ def slopes(name: str, value: jax.Array, sequences: int, heads: int) -> jax.Array
     fits = value.shape in ((heads,), (1, heads), (sequences, heads))
     require(fits, name, f"shape {value.shape}", f"[heads={heads}] or [{sequences}, {heads}]")
     return value.reshape(-1, heads)
+
+
+def terms(
+    alibi_slopes: Any, sinks: Any, softcap: Any, sequences: int, heads: int
+) -> tuple[jax.Array | None, jax.Array | None, float | None]:
+    """The native functions' `alibi_slopes`, `sinks` and `logit_softcap`."""
+    if alibi_slopes is not None:
+        alibi_slopes = arguments.factors("alibi_slopes", alibi_slopes)
+        alibi_slopes = slopes("alibi_slopes", alibi_slopes, sequences, heads)
+    if sinks is not None:
+        sinks = arguments.factors("sinks", sinks)
+        arguments.shape("sinks", sinks, heads=heads)
+    if softcap is not None:
+        softcap = arguments.static_float("logit_softcap", softcap)
+        require(softcap > 0, "logit_softcap", softcap, "a positive number or None")
+    return alibi_slopes, sinks, softcap

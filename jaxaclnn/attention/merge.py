@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxaclnn import arguments
-from jaxaclnn.arguments import ArrayInput
-from jaxaclnn.attention import scores
+from jaxaclnn.attention.formula import softmax
+from jaxaclnn.core import arguments
+from jaxaclnn.core.arguments import ArrayInput
 from jaxaclnn.errors import require
 
 
@@ -30,9 +30,10 @@ def merge_attention(
     Returns:
         The output in the parts' type, and the float32 log-sum-exp.
 
-    >>> out, lse = jaxaclnn.merge_attention([[[1.0]], [[3.0]]], [[0.0], [0.0]])
-    >>> out.tolist()
-    [[2.0]]
+    Examples:
+        >>> out, lse = jaxaclnn.merge_attention([[[1.0]], [[3.0]]], [[0.0], [0.0]])
+        >>> out.tolist()
+        [[2.0]]
     """
     stacked, weights = arguments.array("outputs", _stack("outputs", outputs)), _stack("lses", lses)
     require(stacked.ndim > 1 and len(stacked), "outputs", f"shape {stacked.shape}", "some parts")
@@ -53,11 +54,11 @@ def _stack(name: str, parts: Any) -> Any:
 @jax.jit
 def _merge(outputs: jax.Array, lses: jax.Array) -> tuple[jax.Array, jax.Array]:
     present = lses != -jnp.inf
-    shift = lax.stop_gradient(scores.shift_for(lses.max(0)))
+    shift = lax.stop_gradient(softmax.shift_for(lses.max(0)))
     # Selected, not multiplied by 0, so that NaN in an empty row's cotangent stays out.
     weights = jnp.where(present, jnp.exp(lses - shift[None]), 0)
     total = weights.sum(0)
-    shares = (weights * scores.reciprocal(total)[None])[..., None]
+    shares = (weights * softmax.reciprocal(total)[None])[..., None]
     out = (shares * jnp.where(present[..., None], outputs, 0).astype(jnp.float32)).sum(0)
     lse = jnp.where(total == 0, -jnp.inf, shift + jnp.log(jnp.where(total == 0, 1, total)))
     return out.astype(outputs.dtype), lse

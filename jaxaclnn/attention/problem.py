@@ -1,11 +1,14 @@
 """The checked description of an attention call, which every back end takes."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 import jax
+import jax.numpy as jnp
 
-from jaxaclnn.transforms import STATIC
+from jaxaclnn.core.transforms import STATIC
+from jaxaclnn.dispatch.backends import called
 
 # How a table of values for (row, key) pairs is laid out; `tables.locate` has the arithmetic.
 Layout = Literal["padded", "packed", "per_key", "ragged", "diagonal"]
@@ -31,6 +34,20 @@ class Origins(NamedTuple):
     surplus: jax.Array  # the whole sequence's key count less its query count
 
 
+class Ranges(NamedTuple):
+    """Entry i sees the other side's entries from `start[i]` up to, not including, `stop[i]`."""
+
+    start: jax.Array
+    stop: jax.Array
+
+
+class Lengths(NamedTuple):
+    """How many of each sequence's rows and keys are in use; the rest is padding. Both [B]."""
+
+    queries: jax.Array
+    keys: jax.Array
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Problem:
@@ -43,11 +60,16 @@ class Problem:
     key_offsets: jax.Array  # [B + 1]
     scale: float = field(metadata=STATIC)
     band: Band = field(default=Band(), metadata=STATIC)
+    window: jax.Array | None = None  # int32 [2]: a traced `before` and `after`, on top of the band
+    lengths: Lengths | None = None
+    # Both [Tq], counted inside the sequence. Neither falls within one.
+    key_ranges: Ranges | None = field(default=None, metadata=called("key ranges"))
+    segments: Ranges | None = None  # likewise, each row's own segment; empty on padding
     # One sequence whose queries were cut across devices has a band of its own.
     cut_band: Band | None = field(default=None, metadata=STATIC)
     cut_sequence: jax.Array | None = None
     prefix: jax.Array | None = None  # [B]: these first keys are visible to every row
-    mask: jax.Array | None = None
+    mask: jax.Array | None = field(default=None, metadata=called("dense mask"))
     mask_layout: Layout = field(default="padded", metadata=STATIC)
     mask_hides: bool = field(default=False, metadata=STATIC)  # what a nonzero entry does
     softcap: float | None = field(default=None, metadata=STATIC)
@@ -59,9 +81,15 @@ class Problem:
     dropout_seed: jax.Array | None = None  # uint32 [2]
     shared_dropout: bool = field(default=False, metadata=STATIC)  # by all sequences and heads
     head_offset: jax.Array | None = None
-    keep_bits: jax.Array | None = None  # uint8: one bit a pair, in the "ragged" layout
+    sequence_offset: jax.Array | None = None  # the number of this shard's first sequence
+    # uint8: one bit a pair, in the "ragged" layout
+    keep_bits: jax.Array | None = field(default=None, metadata=called("drop mask"))
     # Bands and dropout count positions from the whole sequence's start; the other fields do not.
     origins: Origins | None = None
+    # Whether `row_max` and `row_sum` get merged, or go to the caller, before the backward pass.
+    shares_statistics: bool = field(default=False, metadata=STATIC)
+    # All sequences have as many rows and keys as the first, so that a mesh can split them evenly.
+    is_padded_batch: bool = field(default=False, metadata=STATIC)
 
 
 class Operands(NamedTuple):
@@ -81,6 +109,50 @@ class Result(NamedTuple):
     out: jax.Array  # [Tq, N, Dv]
     row_max: jax.Array  # float32 [Tq, N]
     row_sum: jax.Array  # float32 [Tq, N]: of exp(score - row_max), before dropout
+
+
+def result_shapes(operands: Operands) -> Result:
+    """A `ShapeDtypeStruct` for each part of the forward pass's result."""
+    rows = jax.ShapeDtypeStruct(operands.query.shape[:2], jnp.float32)
+    out = jax.ShapeDtypeStruct((*rows.shape, operands.value.shape[2]), operands.query.dtype)
+    return Result._make((out, rows, rows))
+
+
+# The fields of `Problem` and `Operands`, in the groups in which back ends honour them.
+PLAIN = frozenset(
+    {"query", "key", "value", "query_offsets", "key_offsets", "scale"}
+    | {"shares_statistics", "is_padded_batch"}
+)
+RANGES = frozenset(
+    {"band", "window", "lengths", "key_ranges", "segments", "cut_band", "cut_sequence", "prefix"}
+)
+ALIBI = frozenset({"slopes", "alibi_shift", "alibi_root"})
+KEYED_DROPOUT = frozenset(
+    {"keep_probability", "dropout_seed", "shared_dropout", "head_offset", "sequence_offset"}
+)
+TABLES = frozenset(
+    {"mask", "mask_layout", "mask_hides", "bias", "bias_layout", "bias_scale", "keep_bits"}
+)
+ALL_BUT_TABLES = PLAIN | RANGES | ALIBI | KEYED_DROPOUT | {"softcap", "sinks", "origins"}
+
+
+class Forward(Protocol):
+    def __call__(self, problem: Problem, operands: Operands, tiles: Any) -> Result: ...
+
+
+class Backward(Protocol):
+    """The gradients of query, key, value and the `wanted` operands, but for the sinks'."""
+
+    def __call__(
+        self,
+        problem: Problem,
+        operands: Operands,
+        result: Result,
+        d_out: jax.Array,
+        d_lse: jax.Array,
+        wanted: Collection[str],
+        tiles: Any,
+    ) -> Operands: ...
 
 
 class Pairs(NamedTuple):

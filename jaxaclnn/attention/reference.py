@@ -6,12 +6,12 @@ from collections.abc import Collection
 import jax
 import jax.numpy as jnp
 
-from jaxaclnn.attention import dropout, scores
+from jaxaclnn.attention.formula import dropout, scores, softmax
 from jaxaclnn.attention.problem import Operands, Pairs, Problem, Result
-from jaxaclnn.numerics import contract, finite_or
+from jaxaclnn.core.numerics import contract, finite_or, operand_type
 
 
-def forward(problem: Problem, operands: Operands) -> Result:
+def forward(problem: Problem, operands: Operands, tiles: None) -> Result:
     pairs, seen, live = _all_pairs(problem, operands)
     logits = jnp.where(seen, _logits(problem, pairs, seen, _finite(operands)), -jnp.inf)
     sinks = -jnp.inf if operands.sinks is None else operands.sinks[:, None, None]
@@ -19,10 +19,10 @@ def forward(problem: Problem, operands: Operands) -> Result:
     logits = jnp.concatenate([logits, sinks], axis=-1)
 
     row_max = logits.max(-1)
-    weights = jnp.exp(logits - scores.shift_for(row_max)[..., None])
+    weights = softmax.weights(logits, softmax.shift_for(row_max)[..., None])
     row_sum = weights.sum(-1)
     out = _mix(problem, pairs, weights[..., :-1], finite_or(operands.value, 0))
-    out *= scores.reciprocal(row_sum).T[..., None]
+    out *= softmax.reciprocal(row_sum).T[..., None]
 
     query, key, value = (~jnp.isfinite(x).all(-1) for x in operands[:3])
     bad_key = _for_each_head(key | value, pairs)
@@ -41,14 +41,15 @@ def backward(
     d_out: jax.Array,
     d_lse: jax.Array,
     wanted: Collection[str],
+    tiles: None,
 ) -> Operands:
     """The softmax's derivative is written out, since it must use the statistics it is given."""
     pairs, seen, _ = _all_pairs(problem, operands)
-    finite = _finite(operands)
+    finite = jax.tree.map(lambda x: x.astype(operand_type(x.dtype)), _finite(operands))
     logits, to_operands = jax.vjp(functools.partial(_logits, problem, pairs, seen), finite)
-    delta = scores.softmax_delta(result.out, d_out, d_lse)
-    normaliser = jnp.where(jnp.isfinite(delta), scores.reciprocal(result.row_sum), jnp.nan)
-    weights = jnp.exp(logits - scores.shift_for(result.row_max).T[..., None])
+    delta = softmax.delta(result.out, d_out, d_lse)
+    normaliser = jnp.where(jnp.isfinite(delta), softmax.reciprocal(result.row_sum), jnp.nan)
+    weights = softmax.weights(logits, softmax.shift_for(result.row_max).T[..., None])
     weights = jnp.where(seen, weights * normaliser.T[..., None], 0)
 
     _, to_factors = jax.vjp(functools.partial(_mix, problem, pairs), weights, finite.value)

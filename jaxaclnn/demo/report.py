@@ -28,7 +28,14 @@ def table(results: dict[str, Any]) -> str:
         rows["peak memory"] = f"{results['peak_memory_bytes'] / 1e9:.1f} GB"
     backends = {"operator": "back end", **results["backends"]}
     width = max(map(len, rows | backends)) + 2
+    sample = [{"sample": repr(results["sample"])}] if "sample" in results else []
     return "\n".join(
         "".join(f"\n{name:<{width}}{value}" for name, value in part.items())
-        for part in (rows, backends)
+        for part in (rows, backends, *sample)
     )
+
+
+def speeds(results: dict[str, Any]) -> str:
+    """The line that follows generated text."""
+    rates = results["tokens_per_second"].items()
+    return "tokens a second: " + ", ".join(f"{x:,.1f} {name}" for name, x in rates if x)

@@ -1,29 +1,40 @@
 """The demo from start to end: get a model, quantize it, and serve text three ways."""
 
-import contextlib
 import math
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
-from jaxaclnn.demo import DemoError, batches, checkpoint, serve, text, train
+from jaxaclnn.demo import (
+    DemoError,
+    batches,
+    checkpoint,
+    complete,
+    memory,
+    ranks,
+    serve,
+    text,
+    train,
+)
 from jaxaclnn.demo.batches import Batch
+from jaxaclnn.demo.complete import Options
 from jaxaclnn.demo.model import Config
 
-BATCH_TOKENS = 1024
-SPLIT_DEVICES = 4
+BATCH_TOKENS = 640  # so that a layer's scratch stays below 32 MB, above which glibc maps it anew
+SAMPLE = Options(["The return value"], new_tokens=64, temperature=0.5)
 
 
-def run(model_name: str | None, text_file: Path | None, steps: int) -> dict[str, Any]:
-    """The demo's figures, as `--json` prints them."""
+def run(
+    model_name: str | None, text_file: Path | None, steps: int, sample: bool = False
+) -> dict[str, Any]:
+    """The demo's figures, as `--json` prints them. The tiny model can add a `sample`."""
     training_text, paragraphs = text.python_docs()
     if text_file is not None:
         paragraphs = text.read(text_file)
-    devices = _devices()
+    devices = ranks.devices()
     results: dict[str, Any] = {"model": model_name or "tiny"}
     used: list[Any] = []
 
@@ -39,18 +50,28 @@ def run(model_name: str | None, text_file: Path | None, steps: int) -> dict[str,
     else:
         found = checkpoint.find(model_name)
         config = found.config
-        scored = _batches(paragraphs, checkpoint.tokenizer(found), config)
+        scored = _batches(paragraphs, checkpoint.tokenizer(found).encode, config)
         params = checkpoint.load(found)
 
     floats = serve.on_one_device(params, scored, config, "serving float32")
     params = serve.quantize(params)
     w4a8 = serve.on_one_device(params, scored, config, "serving W4A8")
     attention = len(devices) // 2
-    split = serve.across_devices(params, scored[:attention], config, devices, attention)
+    split = serve.across_devices(
+        params, scored[:attention], config, ranks.Ranks(devices, attention)
+    )
 
     if "loss" in results:
         results["loss"]["after"] = floats.losses.mean()
     served = {"float32": floats, "w4a8": w4a8, "w4a8_split": split}
+    for name, way in served.items():
+        if not abs(way.losses.mean()) < math.log(sys.float_info.max):
+            raise DemoError(
+                f"the {name} perplexity is not finite: the weights or config.json are damaged"
+            )
+    if sample and model_name is None:
+        (completion,) = complete.with_model(params, config, text.BYTES, SAMPLE)["completions"]
+        results["sample"] = SAMPLE.prompts[0] + completion["text"]
     used = [*used, *(choice for way in served.values() for choice in way.backends)]
     return results | {
         "paragraphs": len(paragraphs),
@@ -64,19 +85,9 @@ def run(model_name: str | None, text_file: Path | None, steps: int) -> dict[str,
             "max_loss_difference": np.abs(split.losses - w4a8.losses[: len(split.losses)]).max(),
         },
         "tokens_per_second": {name: way.tokens_per_second for name, way in served.items()},
-        "peak_memory_bytes": peak_memory(),
+        "peak_memory_bytes": memory.peak(),
         "backends": {choice.operator: choice.backend for choice in used},
     }
-
-
-def peak_memory() -> int | None:
-    """The most host memory that this process has held, in bytes; None on Windows."""
-    if sys.platform == "win32":
-        return None
-    import resource
-
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def _batches(
@@ -90,18 +101,5 @@ def _batches(
         raise DemoError(
             f"a paragraph has {longest} tokens and the model takes {limit}: add blank lines"
         )
-    if max(map(max, sequences)) >= config.vocab_size:
-        raise DemoError("the tokenizer has tokens that the model lacks: fetch the checkpoint again")
+    text.require_known(map(max, sequences), config.vocab_size)
     return batches.for_serving(sequences, BATCH_TOKENS)
-
-
-def _devices() -> list[Any]:
-    """Devices for split serving: real ones if there are several, else simulated CPU devices."""
-    if jax.config.values["jax_num_cpu_devices"] < 2:
-        with contextlib.suppress(RuntimeError):  # the caller has started JAX already
-            jax.config.update("jax_num_cpu_devices", SPLIT_DEVICES)
-    for platform in (None, "cpu"):
-        with contextlib.suppress(RuntimeError):  # JAX_PLATFORMS leaves the CPU out
-            if len(jax.local_devices(backend=platform)) > 1:
-                return jax.local_devices(backend=platform)[:SPLIT_DEVICES]
-    raise DemoError("split serving needs two devices: add cpu to JAX_PLATFORMS")

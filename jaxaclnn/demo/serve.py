@@ -3,7 +3,6 @@
 One layer is compiled and run for each of them in turn, so depth adds no compile time.
 """
 
-import functools
 import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,16 +10,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import P
 from tqdm import tqdm
 
 import jaxaclnn
 from jaxaclnn.demo import batches, model
 from jaxaclnn.demo.batches import Batch
 from jaxaclnn.demo.model import Config, Layer, Params
+from jaxaclnn.demo.ranks import Ranks
 
 GROUP_SIZE = 128
-_AXIS = "ranks"
 
 _embed = jax.jit(model.embed, static_argnames="config")
 _block = jax.jit(model.block, static_argnames="config")
@@ -34,14 +32,30 @@ class Served(NamedTuple):
 
 
 def quantize(params: Params) -> Params:
-    """The same model with int4 experts; a matrix that groups do not divide gets a single one."""
+    """The same model with int4 experts, and with int8 projections and output head."""
+    layers = [
+        jax.block_until_ready(_quantize_layer(layer))
+        for layer in tqdm(params.layers, "quantizing", unit="layer")
+    ]
+    head = params.embedding if params.head is None else params.head
+    return params._replace(layers=layers, head=_quantize_head(head))
 
-    def pack(w: jax.Array) -> jaxaclnn.Int4Weights:
-        group_size = None if w.shape[1] % GROUP_SIZE else GROUP_SIZE
-        return jax.block_until_ready(jaxaclnn.quantize_int4(w, group_size=group_size))
 
-    layers = tqdm(params.layers, "quantizing", unit="layer")
-    return params._replace(layers=[x._replace(up=pack(x.up), down=pack(x.down)) for x in layers])
+@jax.jit
+def _quantize_layer(layer: Layer) -> Layer:
+    """A matrix of experts that groups do not divide gets a single one."""
+    up, down = (
+        jaxaclnn.quantize_int4(w, group_size=None if w.shape[1] % GROUP_SIZE else GROUP_SIZE)
+        for w in (layer.up, layer.down)
+    )
+    qkv, out = (jaxaclnn.quantize_int8_weights(w[None]) for w in (layer.qkv, layer.out))
+    return layer._replace(qkv=qkv, out=out, up=up, down=down)
+
+
+@jax.jit
+def _quantize_head(head: jax.Array) -> jaxaclnn.Int8Weights:
+    """Padded, so that each row of the matrix starts on a cache line."""
+    return jaxaclnn.quantize_int8_weights(jnp.pad(head, ((0, -len(head) % 64), (0, 0))).T[None])
 
 
 def on_one_device(params: Params, text: Sequence[Batch], config: Config, label: str) -> Served:
@@ -61,39 +75,13 @@ def on_one_device(params: Params, text: Sequence[Batch], config: Config, label: 
     return Served(np.concatenate(scored), speed, jaxaclnn.explain(_block, *warm_up))
 
 
-def across_devices(
-    params: Params, text: Sequence[Batch], config: Config, devices: Sequence[Any], attention: int
-) -> Served:
-    """Serves up to one batch on each of the first `attention` devices; the rest hold experts."""
-    mesh = jax.sharding.Mesh(np.array(devices), (_AXIS,))
-    experts = functools.partial(
-        jaxaclnn.disaggregated_expert_layer,
-        axis_name=_AXIS,
-        num_experts=config.num_local_experts,
-        num_attention_ranks=attention,
-    )
-    specs: list[Any] = [P(_AXIS) if name in ("up", "down") else P() for name in Layer._fields]
-    layout = Layer(*specs)
-
-    @jax.jit
-    @jax.shard_map(mesh=mesh, in_specs=(layout, P(_AXIS), P(_AXIS)), out_specs=P(_AXIS))
-    def block(layer: Layer, x: jax.Array, stacked: Batch) -> jax.Array:
-        return model.block(layer, x[0], Batch(*(a[0] for a in stacked)), config, experts)[None]
-
-    def put(tree: Any, spec: Any) -> Any:
-        return jax.device_put(tree, jax.NamedSharding(mesh, spec))
-
-    def place(layer: Layer) -> Layer:
-        spread = functools.partial(_experts_by_rank, ranks=len(devices), attention=attention)
-        layer = layer._replace(
-            up=jax.tree.map(spread, layer.up), down=jax.tree.map(spread, layer.down)
-        )
-        return Layer(*map(put, layer, layout))
+def across_devices(params: Params, text: Sequence[Batch], config: Config, ranks: Ranks) -> Served:
+    """Serves up to one batch on each attention rank."""
+    block, place = jax.jit(ranks.on_each(model.block, config)), ranks.place
 
     def start_with(work: Sequence[Batch]) -> tuple[jax.Array, Batch]:
-        idle = [batches.empty_like(text[0])] * (len(devices) - len(work))
-        x = jnp.stack([_embed(params.embedding, batch, config) for batch in (*work, *idle)])
-        return put((x, batches.stack([*work, *idle])), P(_AXIS))
+        every = [*work, *[batches.empty_like(text[0])] * (len(ranks.devices) - len(work))]
+        return ranks.hand_out([(_embed(params.embedding, one, config), one) for one in every])
 
     with tqdm(params.layers, "serving W4A8, split", unit="layer") as bar:
         warm_up = (place(params.layers[0]), *start_with([]))
@@ -102,18 +90,10 @@ def across_devices(
         x, stacked = start_with(text)
         for layer in bar:  # placed one at a time, as simulated devices share the host's memory
             x = block(place(layer), x, stacked).block_until_ready()
-        outputs = np.asarray(x)
+        outputs = ranks.parts(x)
         scored = [_predicted(params, outputs[i], batch, config) for i, batch in enumerate(text)]
         speed = _tokens(text) / (time.perf_counter() - start)
     return Served(np.concatenate(scored), speed, jaxaclnn.explain(block, *warm_up))
-
-
-def _experts_by_rank(experts: jax.Array, ranks: int, attention: int) -> np.ndarray:
-    """An equal share for each FFN rank, after as many unread zeros for each attention rank."""
-    share = -(-len(experts) // (ranks - attention))
-    spread = np.zeros((ranks * share, *experts.shape[1:]), experts.dtype)
-    spread[attention * share :][: len(experts)] = experts
-    return spread
 
 
 def _predicted(params: Params, x: Any, batch: Batch, config: Config) -> np.ndarray:

@@ -3,12 +3,20 @@
 import codecs
 import random
 import re
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import NamedTuple
 
 from jaxaclnn.demo import DemoError
 
 _HELD_OUT_CHARACTERS = 10_000
+
+
+class Tokenizer(NamedTuple):
+    encode: Callable[[str], list[int]]
+    decode: Callable[[list[int]], str]
+    end_tokens: frozenset[int] = frozenset()
 
 
 def paragraphs(text: str) -> list[str]:
@@ -47,6 +55,15 @@ def python_docs() -> tuple[list[str], list[str]]:
     return training, held_out
 
 
+def require_known(tokens: Iterable[int], vocabulary: int) -> None:
+    if max(tokens) >= vocabulary:
+        raise DemoError("the tokenizer has tokens that the model lacks: fetch the checkpoint again")
+
+
 def byte_tokens(paragraph: str) -> list[int]:
-    """The tiny model's tokenizer."""
     return list(paragraph.encode())
+
+
+BYTES = Tokenizer(
+    byte_tokens, lambda tokens: bytes(tokens).decode(errors="replace")
+)  # the tiny model's

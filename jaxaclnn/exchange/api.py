@@ -8,22 +8,19 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxaclnn import arguments, dispatch
-from jaxaclnn.arguments import INT32_MAX, ArrayInput
-from jaxaclnn.dispatch import Backend, Plan
+from jaxaclnn.core import arguments
+from jaxaclnn.core.arguments import INT32_MAX, ArrayInput
+from jaxaclnn.core.export import names_symbolic_sizes, serializable
+from jaxaclnn.core.numerics import ceil_div, sorting_order
+from jaxaclnn.core.sharding import world_size
+from jaxaclnn.dispatch.plans import Plan
 from jaxaclnn.errors import invalid, missing, require
-from jaxaclnn.exchange import transport
+from jaxaclnn.exchange import backends, transport
 from jaxaclnn.exchange.schedule import Schedule, default_capacity
 from jaxaclnn.exchange.transport import Route
-from jaxaclnn.numerics import ceil_div
-from jaxaclnn.sharding import world_size
-
-BACKENDS = {
-    "xla": Backend("jaxaclnn.exchange.transport"),
-    "reference": Backend("jaxaclnn.exchange.reference"),
-}
 
 
+@serializable
 class ExpertBatch(NamedTuple):
     """The rows that reached one FFN rank, sorted by expert, then attention rank, then token."""
 
@@ -34,6 +31,7 @@ class ExpertBatch(NamedTuple):
     dropped: jax.Array  # int32: this rank's own choices that named no expert, apart from -1
 
 
+@serializable
 class Window(NamedTuple):
     """The rows that reached one attention rank, each in the slot that it was addressed to."""
 
@@ -42,6 +40,7 @@ class Window(NamedTuple):
     dropped: jax.Array  # int32: this rank's own rows that could not be delivered
 
 
+@names_symbolic_sizes
 def attention_to_ffn(
     x: Any,
     expert_ids: ArrayInput,
@@ -85,6 +84,7 @@ def attention_to_ffn(
     return send_tokens(schedule, x, ids, num_experts, implementation)
 
 
+@names_symbolic_sizes
 def ffn_to_attention(
     x: Any,
     ranks: ArrayInput,
@@ -135,7 +135,7 @@ def send_tokens(
 ) -> ExpertBatch:
     """`attention_to_ffn` for checked arguments."""
     route = _route(schedule, ids.size, len(schedule.senders) * ids.size, copies=ids.shape[1])
-    plan = dispatch.choose(dispatch.request("attention_to_ffn", implementation, BACKENDS), BACKENDS)
+    plan = backends.plan("attention_to_ffn", implementation)
     return _attention_to_ffn(plan, route, num_experts, x, ids)
 
 
@@ -151,7 +151,7 @@ def send_results(
 ) -> Window:
     """`ffn_to_attention` for checked arguments. Rows may fill just `columns` of a wider window."""
     route = _route(outward.reversed(), len(ranks), math.prod(shape), columns=columns)
-    plan = dispatch.choose(dispatch.request("ffn_to_attention", implementation, BACKENDS), BACKENDS)
+    plan = backends.plan("ffn_to_attention", implementation)
     return _ffn_to_attention(plan, route, shape, x, ranks, slots, window)
 
 
@@ -245,12 +245,15 @@ def _attention_to_ffn(
     totals = counts.sum(0, dtype=jnp.int32).reshape(len(ffn), local)
     before_me = jnp.where(sender < me, counts, 0).sum(0, dtype=jnp.int32)
     base = (jnp.cumsum(totals, 1, dtype=jnp.int32) - totals).ravel() + before_me
-    sorted_place = jnp.argsort(jnp.argsort(experts, stable=True)).astype(jnp.int32)
+    every = jnp.arange(len(experts), dtype=jnp.int32)
+    sorted_place = (
+        jnp.zeros_like(experts).at[sorting_order(experts)].set(every, unique_indices=True)
+    )
     among_mine = sorted_place - (jnp.cumsum(mine, dtype=jnp.int32) - mine)[experts]
     slots = base.at[experts].get(mode="clip") + among_mine
 
     ranks = jnp.where(valid, ffn.start + experts // local, -1)
-    rows, senders = dispatch.run(plan, "scatter", route, x, ranks, slots)
+    rows, senders = plan.run(route, x, ranks, slots, None)
     sizes = jnp.where(me >= ffn.start, totals[jnp.maximum(me - ffn.start, 0)], 0)
     dropped = jnp.sum(~valid & (ids != -1), dtype=jnp.int32)
     return ExpertBatch(rows, sizes, senders.rank, senders.row, dropped)
@@ -262,7 +265,7 @@ def _ffn_to_attention(
 ) -> Window:
     data, filled = window or (None, False)
     flat = jax.tree.map(lambda held: held.reshape(route.slots, *held.shape[len(shape) :]), data)
-    flat, senders = dispatch.run(plan, "scatter", route, x, ranks, slots, flat)
+    flat, senders = plan.run(route, x, ranks, slots, flat)
     lost = ~transport.deliverable(route, ranks, slots) & (ranks != -1)
     data = jax.tree.map(lambda rows: rows.reshape((*shape, *rows.shape[1:])), flat)
     return Window(data, filled | (senders.rank >= 0).reshape(shape), jnp.sum(lost, dtype=jnp.int32))

@@ -4,11 +4,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxaclnn import arguments
-from jaxaclnn.arguments import ArrayInput
-from jaxaclnn.transforms import full
+from jaxaclnn.core import arguments, sharding
+from jaxaclnn.core.arguments import ArrayInput
+from jaxaclnn.core.export import names_symbolic_sizes
+from jaxaclnn.core.transforms import vary, varying_axes
 
 
+@names_symbolic_sizes
 def combine_slots(
     data: ArrayInput, filled: ArrayInput, routing_weights: ArrayInput | None = None
 ) -> jax.Array:
@@ -25,8 +27,9 @@ def combine_slots(
     Returns:
         [T, H] in the type of `data`.
 
-    >>> jaxaclnn.combine_slots([[[2.0], [8.0]]], [[True, False]], [[0.5, 0.5]]).tolist()
-    [[1.0]]
+    Examples:
+        >>> jaxaclnn.combine_slots([[[2.0], [8.0]]], [[True, False]], [[0.5, 0.5]]).tolist()
+        [[1.0]]
     """
     data = arguments.array("data", data)
     arguments.shape("data", data, tokens=None, slots=None, width=None)
@@ -37,18 +40,21 @@ def combine_slots(
         routing_weights = jnp.ones((tokens, slots), jnp.float32)
     weights = arguments.factors("routing_weights", routing_weights)
     arguments.shape("routing_weights", weights, tokens=tokens, slots=slots)
-    return _combine(data, filled.astype(bool), weights)
+    return _combine(data, *(sharding.like(data, x) for x in (filled.astype(bool), weights)))
 
 
 @jax.jit
 def _combine(data: jax.Array, filled: jax.Array, weights: jax.Array) -> jax.Array:
+    # Each term is rounded before it is added, as in the grouped matmul's combine, so that split
+    # serving gives one device's bits. A last factor of 1 keeps XLA from fusing those two steps.
+    ones = filled.astype(jnp.float32)
+
     def add_slot(slot: jax.Array, total: jax.Array) -> jax.Array:
         present = filled[:, slot, None]
-        # Selected before the product for the gradients' sake, and after it so that XLA rounds as
-        # it does in the grouped matmul's combine, and split serving gives one device's bits.
         row = jnp.where(present, data[:, slot], 0).astype(jnp.float32)
-        return total + jnp.where(present, row * jnp.where(present, weights[:, slot, None], 0), 0)
+        return total + row * jnp.where(present, weights[:, slot, None], 0) * ones[:, slot, None]
 
-    tokens, slots, width = data.shape
-    zeros = full((tokens, width), 0, jnp.float32, like=(data, filled, weights))
-    return (lax.fori_loop(0, slots, add_slot, zeros) if slots else zeros).astype(data.dtype)
+    if not data.shape[1]:
+        return data.sum(1)
+    zeros = vary(jnp.zeros_like(data[:, 0], jnp.float32), varying_axes((data, filled, weights)))
+    return lax.fori_loop(0, data.shape[1], add_slot, zeros).astype(data.dtype)

@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxaclnn.core.transforms import vary, varying_axes
 from jaxaclnn.exchange.transport import Route, Senders, deliverable, overwrite
-from jaxaclnn.transforms import vary, varying_axes
 
 
 def scatter(
-    route: Route, tree: Any, ranks: jax.Array, slots: jax.Array, into: Any = None
+    route: Route, tree: Any, ranks: jax.Array, slots: jax.Array, into: Any, tiles: None
 ) -> tuple[Any, Senders]:
     me = lax.axis_index(route.schedule.axis_name)
 

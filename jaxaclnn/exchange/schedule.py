@@ -5,7 +5,7 @@ import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from jaxaclnn.numerics import ceil_div
+from jaxaclnn.core.numerics import ceil_div
 
 # A second hop nearly doubles the bytes, but each round is a launch, and an operation to compile.
 MOST_DIRECT_ROUNDS = 64

@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxaclnn import chips
+from jaxaclnn.core import compat
+from jaxaclnn.core.numerics import sorting_order
+from jaxaclnn.core.transforms import forbid_second_order, full, vary, varying_axes
+from jaxaclnn.dispatch import chips
 from jaxaclnn.exchange.schedule import Hop, Schedule
-from jaxaclnn.transforms import full, vary, varying_axes
 
 
 class Route(NamedTuple):
@@ -34,12 +36,12 @@ class Senders(NamedTuple):
 
 
 def scatter(
-    route: Route, tree: Any, ranks: jax.Array, slots: jax.Array, into: Any = None
+    route: Route, tree: Any, ranks: jax.Array, slots: jax.Array, into: Any, tiles: None
 ) -> tuple[Any, Senders]:
     """Writes row i of each array in `tree` to `slots[i]` of its window in `into` on `ranks[i]`.
 
-    The windows are zeros by default. Rows that are not `deliverable` stay behind. Of several rows
-    for one slot, that of the highest (rank, i) wins. Gradients travel the same way back.
+    Without `into` the windows are zeros. Rows that are not `deliverable` stay behind. Of several
+    rows for one slot, that of the highest (rank, i) wins. Gradients travel the same way back.
     """
     arrays, structure = jax.tree.flatten(tree)
     windows = jax.tree.leaves(empty_windows(route, tree) if into is None else into)
@@ -74,6 +76,7 @@ def _within(values: jax.Array, allowed: range) -> jax.Array:
 def _move(
     route: Route, arrays: list[Any], windows: list[Any], ranks: jax.Array, slots: jax.Array
 ) -> tuple[list[jax.Array], Senders]:
+    arrays, windows = forbid_second_order("The exchange", (arrays, windows))
     schedule = route.schedule
     capacity = min(schedule.capacity, route.rows)
     sender = lax.axis_index(schedule.axis_name) - schedule.senders.start
@@ -91,7 +94,8 @@ def _move(
         owners = owners.at[slot].max(claim, mode="drop")
         won = owners.at[slot].get(mode="clip") == claim
         target = route.filled_part(jnp.where(won, slot, route.slots))
-        arrived = (_permute(schedule, _as_bits(x[rows // route.copies])) for x in payloads)
+        entries = lax.div(rows, jnp.int32(route.copies))
+        arrived = (_permute(schedule, _as_bits(x[entries])) for x in payloads)
         pairs = zip(windows, arrived, strict=True)
         return [window.at[target].set(new, mode="drop") for window, new in pairs], owners
 
@@ -101,7 +105,7 @@ def _move(
         state = one_pass(0, state) if schedule.overlapped else state
         state = lax.fori_loop(jnp.int32(schedule.overlapped), passes, one_pass, state)
     windows, owners = state
-    rank, row = jnp.divmod(owners, max(route.rows, 1))
+    rank, row = (divide(owners, jnp.int32(max(route.rows, 1))) for divide in (lax.div, lax.rem))
     senders = Senders(*(jnp.where(owners < 0, -1, x) for x in (rank + schedule.senders.start, row)))
     restored = [lax.bitcast_convert_type(w, x.dtype) for w, x in zip(windows, arrays, strict=True)]
     return restored, senders
@@ -116,7 +120,7 @@ def _sort_into_buckets(
     bucket = (ranks - schedule.receivers.start - sender) % schedule.ring
     bucket = jnp.where(deliverable(route, ranks, slots), bucket, buckets)
     counts = jnp.zeros(buckets, jnp.int32).at[bucket].add(1, mode="drop")
-    order = jnp.argsort(bucket, stable=True).astype(jnp.int32)
+    order = sorting_order(bucket)
     return order, jnp.cumsum(counts, dtype=jnp.int32) - counts, counts
 
 
@@ -132,7 +136,7 @@ def _gathers_exactly(x: jax.Array) -> bool:
 
     Only the rows sent then need a bitcast, which is a copy, and most rows are usually padding.
     """
-    bfloat16 = (jnp.bfloat16,) if jax.__version_info__ >= (0, 11, 2) else ()
+    bfloat16 = (jnp.bfloat16,) if compat.GATHERS_BFLOAT16 else ()
     return chips.traced_for(x).is_cpu and x.dtype in (jnp.float32, jnp.float16, *bfloat16)
 
 
@@ -168,7 +172,9 @@ def _scatter_forward(route: Route, *operands: Any) -> tuple[Any, Senders]:
 def _scatter_backward(route: Route, senders: Senders, cotangents: Any) -> tuple[Any, ...]:
     d_windows = [None if x.dtype == jax.dtypes.float0 else x for x in cotangents[0]]
     back = Route(route.schedule.reversed(), route.slots, route.rows)
-    d_rows, _ = scatter(back, jax.tree.map(lambda x: x[route.filled_part()], d_windows), *senders)
+    d_rows, _ = scatter(
+        back, jax.tree.map(lambda x: x[route.filled_part()], d_windows), *senders, None, None
+    )
     d_arrays = jax.tree.map(lambda x: _add_copies(route.copies, x), d_rows)
     d_before = jax.tree.map(lambda x: overwrite(route, x, senders, 0), d_windows)
     return d_arrays, d_before, None, None

@@ -1,106 +1,114 @@
 """A whole mixture-of-experts layer, on one device or with the experts on other ranks."""
 
 import dataclasses
+import math
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
-from jaxaclnn import arguments
-from jaxaclnn.arguments import ArrayInput
+from jaxaclnn.core import arguments, sharding
+from jaxaclnn.core.arguments import ArrayInput
+from jaxaclnn.core.export import names_symbolic_sizes
+from jaxaclnn.core.numerics import ceil_div
+from jaxaclnn.dispatch import partitioning
+from jaxaclnn.dispatch.layouts import Split, checked_split, require_distinct
 from jaxaclnn.errors import missing, require
 from jaxaclnn.exchange.api import outward_schedule
-from jaxaclnn.layers.feed_forward import Activation, Experts, FeedForward, Weights, tokens_for
+from jaxaclnn.layers import split_by_choice, split_by_device
+from jaxaclnn.layers.activations import swiglu
+from jaxaclnn.layers.feed_forward import Activation, Experts, FeedForward, Weights
 from jaxaclnn.layers.round_trip import round_trip
-from jaxaclnn.moe.api import grouped_matmul_finalize_routing
-from jaxaclnn.moe.routing import checked_choices, gather_rows, route
-from jaxaclnn.moe.vjp import Implementation
-from jaxaclnn.moe.weights import checked
-from jaxaclnn.numerics import ceil_div
+from jaxaclnn.moe.backends import Implementation
+from jaxaclnn.moe.routing import checked_choices
+from jaxaclnn.moe.sharded import units
+from jaxaclnn.moe.weights import QuantizedWeights, checked
+
+Up: TypeAlias = Weights | tuple[Weights, Weights]
 
 
-def swiglu(hidden: ArrayInput) -> jax.Array:
-    """`silu(gate) * up`, where the last axis holds the gate's columns and then the others.
-
-    >>> jaxaclnn.swiglu(jnp.array([0.0, 100.0, 5.0, 2.0])).tolist()
-    [0.0, 200.0]
-    """
-    hidden = arguments.array("hidden", hidden)
-    even = hidden.ndim and hidden.shape[-1] % 2 == 0
-    require(even, "hidden", f"shape {hidden.shape}", "a last axis of gate and up halves")
-    gate, up = jnp.split(hidden, 2, axis=-1)
-    return jax.nn.silu(gate) * up
-
-
+@names_symbolic_sizes
 def expert_layer(
     x: ArrayInput,
     expert_ids: ArrayInput,
     routing_weights: ArrayInput,
-    up: Weights,
+    up: Up,
     down: Weights,
     *,
-    shared_experts: tuple[Weights, Weights] | None = None,
+    up_bias: ArrayInput | None = None,
+    down_bias: ArrayInput | None = None,
+    shared_experts: tuple[Up, Weights] | None = None,
     activation: Activation = swiglu,
+    split: Split | None = None,
     implementation: Implementation = None,
 ) -> jax.Array:
     """Routes tokens, runs their experts and combines the results.
 
-        out[t] = sum over choices c of routing_weights[t, c] * activation(x[t] @ up[e]) @ down[e]
+        hidden = activation(x[t] @ up[e] + up_bias[e])
+        out[t] = sum over choices c of routing_weights[t, c] * (hidden @ down[e] + down_bias[e])
 
     where e is `expert_ids[t, c]`. The input of a quantized matrix is quantized to int8 token by
-    token. With float weights the layer is differentiable.
+    token. With float weights the layer is differentiable. On a mesh it follows its arrays'
+    shardings: by tokens, by experts, and by the inner width I.
 
     Args:
         x: [T, H] in float16, bfloat16 or float32.
         expert_ids: integers [T, K]. A choice that names no expert, such as -1, adds nothing.
         routing_weights: floats [T, K].
         up: floats, `Int4Weights` or `Int8Weights` [e, H, 2 * I], or whatever `activation` takes.
+            Or a pair `(gate, up)` of [e, H, I], which is the layout for splitting I over devices.
         down: likewise, [e, I, H].
+        up_bias: floats [e, 2 * I], or a pair of [e, I] if `up` is one.
+        down_bias: floats [e, H].
         shared_experts: the `(up, down)` of S more experts, of any inner width and kind. Each adds
             its result, unweighted, to every token but padding, whose choices are all -1.
-        activation: maps float32 rows to rows, each by itself.
+        activation: maps float32 rows to rows, each by itself. It gets two arrays if `up` is a pair.
+        split: the mesh axes of "tokens", "experts" and "inner". On automatic axes, it is needed to
+            split the experts, and on a TPU for any split.
         implementation: as in `grouped_matmul`.
 
     Returns:
         [T, H] in the type of `x`.
 
-    >>> up, down = jnp.full((2, 1, 2), 100.0), jnp.array([[[1.0]], [[3.0]]])
-    >>> jaxaclnn.expert_layer(jnp.ones((1, 1)), [[0, 1]], [[0.5, 0.25]], up, down).tolist()
-    [[12500.0]]
+    Examples:
+        >>> up, down = jnp.full((2, 1, 2), 100.0), jnp.array([[[1.0]], [[3.0]]])
+        >>> jaxaclnn.expert_layer(jnp.ones((1, 1)), [[0, 1]], [[0.5, 0.25]], up, down).tolist()
+        [[12500.0]]
     """
-    routed, shared = _experts(up, down, shared_experts)
+    routed, shared = _experts(up, down, up_bias, down_bias, shared_experts)
     x, ids, weights = _tokens(x, expert_ids, routing_weights, routed)
     network = FeedForward(activation, x.dtype, implementation)
-    sizes, row_index, row_weights = route(ids, weights, num_experts=routed.size)
-    rows = jax.tree.map(lambda tokens: gather_rows(tokens, row_index), tokens_for(routed.up, x))
-    hidden = network.hidden(routed, rows, sizes)
-    out = grouped_matmul_finalize_routing(
-        hidden.values,
-        routed.down,
-        sizes,
-        row_index,
-        num_rows=len(x),
-        x_scale=hidden.scale,
-        routing_weights=row_weights,
-        implementation=implementation,
-    )
-    if shared is not None:
-        out = _add_shared(network, shared, x, (ids != -1).any(1, keepdims=True), out)
-    return out.astype(x.dtype)
+    arrays = routed, shared, x, ids, weights
+    inner = math.gcd(units(routed.up)["columns"], units(routed.down)["inner"])
+    named = checked_split(split, arrays, tokens=len(x), experts=routed.size, inner=inner)
+    if named is not None:  # the experts' axes may split the tokens too
+        axes = dict(named)
+        require_distinct((("rows", tuple({*axes["tokens"], *axes["experts"]})), named[-1]))
+    if not partitioning.is_needed(arrays, named) or 0 in (x.size, ids.size):
+        out = network.routed(routed, x, ids, weights, x.dtype if shared is None else jnp.float32)
+        return network.with_shared(shared, x, ids, out).astype(x.dtype)
+    # A `shard_map` takes no traced closure, so such an activation has to stay outside.
+    hidden = jax.ShapeDtypeStruct((ids.size, routed.up.shape[2]), jnp.float32)
+    if (named or sharding.is_explicit(arrays)) and not network.captured(routed, hidden):
+        return split_by_device.layer(named, network, *arrays)
+    return split_by_choice.layer(named, network, *arrays)
 
 
+@names_symbolic_sizes
 def disaggregated_expert_layer(
     x: ArrayInput,
     expert_ids: ArrayInput,
     routing_weights: ArrayInput,
-    up: Weights,
+    up: Up,
     down: Weights,
     *,
     axis_name: Hashable,
     num_experts: int,
     num_attention_ranks: int | None = None,
-    shared_experts: tuple[Weights, Weights] | None = None,
+    up_bias: ArrayInput | None = None,
+    down_bias: ArrayInput | None = None,
+    shared_experts: tuple[Up, Weights] | None = None,
     activation: Activation = swiglu,
     send_int8: bool = False,
     micro_batches: int = 1,
@@ -115,7 +123,7 @@ def disaggregated_expert_layer(
     adds them. Arguments not listed here are those of `expert_layer` and `attention_to_ffn`.
 
     Args:
-        up: this rank's ceil(num_experts / FFN ranks) experts, like `down`.
+        up: this rank's ceil(num_experts / FFN ranks) experts, like `down` and the biases.
         shared_experts: the same on every FFN rank; the ranks take the tokens in turn.
         send_int8: send tokens as int8 with a scale each, as from `quantize_int8`. Float experts
             then see rounded tokens, and differentiating by `x` raises. If every `up` is quantized,
@@ -126,7 +134,7 @@ def disaggregated_expert_layer(
     Returns:
         [T, H] in the type of `x`.
     """
-    routed, shared = _experts(up, down, shared_experts)
+    routed, shared = _experts(up, down, up_bias, down_bias, shared_experts)
     x, ids, weights = _tokens(x, expert_ids, routing_weights, routed)
     require(ids.shape[1], "expert_ids", f"shape {ids.shape}", "at least one choice a token")
     num_experts = arguments.static_int("num_experts", num_experts, 1)
@@ -140,40 +148,60 @@ def disaggregated_expert_layer(
     require(routed.size == share, "up", f"{routed.size} experts", expected)
     network = FeedForward(activation, x.dtype, implementation)
     options: dict[str, Any] = {"num_experts": num_experts, "parts": parts}
-    return round_trip(
-        schedule, network, routed, shared, x, ids, weights, send_int8=send_int8, **options
-    )
+    options["send_int8"] = send_int8
+    return round_trip(schedule, network, routed, shared, x, ids, weights, **options).astype(x.dtype)
 
 
-def _add_shared(
-    network: FeedForward, shared: Experts, x: jax.Array, live: jax.Array, out: jax.Array
-) -> jax.Array:
-    tokens = tokens_for(shared.up, jnp.where(live, x, 0))
-    rows = jax.tree.map(lambda part: jnp.concatenate([part] * shared.size), tokens)
-    results = network.results(shared, rows, jnp.full(shared.size, len(x), jnp.int32))
-    for term in results.reshape(shared.size, *out.shape):
-        out += jnp.where(live, term, 0)
-    return out
-
-
-def _experts(up: Any, down: Any, shared_experts: Any) -> tuple[Experts, Experts | None]:
-    routed = _pair("", up, down)
+def _experts(
+    up: Any, down: Any, up_bias: Any, down_bias: Any, shared_experts: Any
+) -> tuple[Experts, Experts | None]:
+    routed = _with_biases(_matrices("", up, down), up_bias, down_bias)
     if shared_experts is None:
         return routed, None
-    is_pair = isinstance(shared_experts, tuple | list) and len(shared_experts) == 2
-    require(is_pair, "shared_experts", type(shared_experts).__name__, "a pair (up, down)")
-    shared = _pair("shared_experts.", *shared_experts)
+    require(
+        _is_pair(shared_experts),
+        "shared_experts",
+        type(shared_experts).__name__,
+        "a pair (up, down)",
+    )
+    shared = _matrices("shared_experts.", *shared_experts)
     got, wanted = ((x.up.shape[1], x.down.shape[2]) for x in (shared, routed))
     expected = f"the routed experts' {wanted}"
     require(got == wanted, "shared_experts", f"input and output widths {got}", expected)
     return routed, shared if shared.size else None
 
 
-def _pair(prefix: str, up: Any, down: Any) -> Experts:
-    experts = Experts(checked(f"{prefix}up", up), checked(f"{prefix}down", down), prefix)
+def _is_pair(value: Any) -> bool:
+    return isinstance(value, tuple | list) and len(value) == 2
+
+
+def _matrices(prefix: str, up: Any, down: Any) -> Experts:
+    # A list of two experts' matrices is one array.
+    has_gate = _is_pair(up) and len(getattr(arguments.unwrapped(up[0]), "shape", ())) == 3
+    ups = tuple(checked(f"{prefix}up", one) for one in (up if has_gate else (up,)))
+    kinds = [(isinstance(one, QuantizedWeights), one.shape) for one in ups]
+    got = " and ".join(f"{'quantized' if whole else 'float'} {shape}" for whole, shape in kinds)
+    require(kinds[0] == kinds[-1], f"{prefix}up", got, "a gate and an up of one kind and shape")
+    experts = Experts(ups, checked(f"{prefix}down", down), prefix)
     count = experts.down.shape[0]
     require(count == experts.size, f"{prefix}down", f"{count} experts", f"up's {experts.size}")
     return experts
+
+
+def _with_biases(experts: Experts, up_bias: Any, down_bias: Any) -> Experts:
+    def bias(name: str, value: Any, matrices: Weights) -> jax.Array:
+        value = arguments.factors(name, value)
+        arguments.shape(name, value, experts=experts.size, columns=matrices.shape[2])
+        return value
+
+    if up_bias is not None:
+        given = up_bias if len(experts.ups) == 2 else (up_bias,)
+        fits = len(experts.ups) == 1 or _is_pair(given)
+        require(fits, "up_bias", type(given).__name__, "a pair (gate, up), as the weights are")
+        up_bias = tuple(bias("up_bias", one, experts.up) for one in given)
+    if down_bias is not None:
+        down_bias = bias("down_bias", down_bias, experts.down)
+    return dataclasses.replace(experts, up_biases=up_bias, down_bias=down_bias)
 
 
 def _tokens(

@@ -1,28 +1,43 @@
-"""The two matmuls of each expert and the activation between them, on rows sorted by expert."""
+"""The two matmuls of each expert and the activation between them, on one device."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
+from jaxaclnn.core import sharding
+from jaxaclnn.core.numerics import offsets_of, operand_type, segment_of_rows
+from jaxaclnn.core.transforms import STATIC
 from jaxaclnn.errors import require
-from jaxaclnn.moe.api import grouped_matmul
-from jaxaclnn.moe.vjp import Implementation
+from jaxaclnn.layers import fused
+from jaxaclnn.layers.activations import swiglu
+from jaxaclnn.layers.biases import bias_rows
+from jaxaclnn.moe.api import grouped_matmul, grouped_matmul_finalize_routing
+from jaxaclnn.moe.backends import Implementation
+from jaxaclnn.moe.routing import gather_rows, route
 from jaxaclnn.moe.weights import QuantizedWeights, quantize_int8
-from jaxaclnn.transforms import STATIC
 
 Weights: TypeAlias = QuantizedWeights | jax.Array
-Activation: TypeAlias = Callable[[jax.Array], jax.Array]
+Activation: TypeAlias = Callable[..., jax.Array]
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Experts:
-    up: Weights
+    ups: tuple[Weights, ...]  # one, or the gate's and the other, of the same kind and shape
     down: Weights
-    prefix: str = field(metadata=STATIC)  # of the two arguments' names, for errors
+    prefix: str = field(metadata=STATIC)  # of the arguments' names, for errors
+    up_biases: tuple[jax.Array, ...] | None = None  # float32 [e, n], one for each of `ups`
+    down_bias: jax.Array | None = None  # float32 [e, H]
+
+    @property
+    def up(self) -> Weights:
+        """The first of `ups`, which stands for both."""
+        return self.ups[0]
 
     @property
     def size(self) -> int:
@@ -35,10 +50,25 @@ class Rows(NamedTuple):
     values: jax.Array
     scale: jax.Array | None = None
 
+    def at(self, row_index: jax.Array, implementation: Implementation) -> "Rows":
+        gather = functools.partial(gather_rows, row_index=row_index, implementation=implementation)
+        return jax.tree.map(gather, self)
+
 
 def tokens_for(weights: Weights, x: jax.Array) -> Rows:
     """Floats as a grouped matmul with these weights takes them."""
     return Rows(*quantize_int8(x)) if isinstance(weights, QuantizedWeights) else Rows(x)
+
+
+def with_down_bias(
+    experts: Experts, ids: jax.Array, weights: jax.Array, out: jax.Array
+) -> jax.Array:
+    """`out` [T, H], plus the weighted bias of each of a token's choices."""
+    if experts.down_bias is None:
+        return out
+    named = (ids >= 0) & (ids < experts.size)
+    rows = sharding.unmerged(bias_rows(experts.down_bias, sharding.merged(ids, 2)), ids, 2)
+    return out + (jnp.where(named, weights, 0)[..., None] * rows).sum(1)
 
 
 @dataclass(frozen=True)
@@ -46,27 +76,111 @@ class FeedForward:
     """What all the experts of a layer have in common."""
 
     activation: Activation
-    dtype: Any  # in which float weights get their input
+    dtype: Any  # of the tokens
     implementation: Implementation
 
+    def routed(
+        self,
+        experts: Experts,
+        x: jax.Array,
+        ids: jax.Array,
+        weights: jax.Array,
+        dtype: DTypeLike = jnp.float32,
+    ) -> jax.Array:
+        """[T, H]: the weighted sum of each token's choices."""
+        call = fused.Layer(x, ids, weights, experts.ups, experts.down)
+        plain = self.activation is swiglu and experts.up_biases is None
+        if plain and (plan := fused.plan_for(self.implementation, call)):
+            own = dtype if experts.down_bias is None else jnp.float32
+            out = fused.run(plan, self, own, call)
+        else:
+            out = self._through(experts, x, ids, weights)
+        return with_down_bias(experts, ids, weights, out).astype(dtype)
+
+    def in_steps(self, layer: fused.Layer) -> jax.Array:
+        return self._through(Experts(layer.ups, layer.down, ""), layer.x, layer.ids, layer.weights)
+
+    def _through(
+        self, experts: Experts, x: jax.Array, ids: jax.Array, weights: jax.Array
+    ) -> jax.Array:
+        sizes, row_index, row_weights = route(ids, weights, num_experts=experts.size)
+        rows = tokens_for(experts.up, x).at(row_index, self.implementation)
+        hidden = self.hidden(experts, rows, sizes)
+        return self.combined(hidden, experts.down, sizes, row_index, len(x), row_weights)
+
+    def with_shared(
+        self, shared: Experts | None, x: jax.Array, ids: jax.Array, out: jax.Array
+    ) -> jax.Array:
+        """`out`, plus each shared expert's result on the tokens that are no padding."""
+        if shared is None:
+            return out
+        live = (ids != -1).any(1, keepdims=True)
+        tokens = tokens_for(shared.up, jnp.where(live, x, 0))
+        rows = jax.tree.map(lambda part: jnp.concatenate([part] * shared.size), tokens)
+        results = self.results(shared, rows, jnp.full(shared.size, len(x), jnp.int32))
+        for term in results.reshape(shared.size, *out.shape):
+            out += jnp.where(live, term, 0)
+        return out
+
     def hidden(self, experts: Experts, rows: Rows, sizes: jax.Array) -> Rows:
-        """The input of `experts.down`."""
+        """The input of `experts.down`, for rows sorted by expert."""
         if rows.scale is None:
             rows = tokens_for(experts.up, rows.values)
         elif not isinstance(experts.up, QuantizedWeights):
             rows = Rows((rows.values.astype(jnp.float32) * rows.scale[:, None]).astype(self.dtype))
-        hidden, down = self.activation(self._multiply(rows, experts.up, sizes)), experts.down
+        products = [self._multiply(rows, up, sizes) for up in experts.ups]
+        return self.activated(experts, products, _expert_of_rows(sizes, rows))
+
+    def activated(self, experts: Experts, products: Sequence[jax.Array], ids: jax.Array) -> Rows:
+        """Likewise, from the products with `experts.ups` of rows whose experts are `ids`."""
+        if experts.up_biases is not None:
+            pairs = zip(products, experts.up_biases, strict=True)
+            products = [product + bias_rows(bias, ids) for product, bias in pairs]
+        hidden, down = self.activation(*products), experts.down
         fits = down.shape[1] == hidden.shape[-1]
         expected = f"[experts, {hidden.shape[-1]}, width], to take the activation's result"
         require(fits, f"{experts.prefix}down", f"shape {down.shape}", expected)
         quantized = isinstance(down, QuantizedWeights)
-        return tokens_for(down, hidden if quantized else hidden.astype(self.dtype))
+        return tokens_for(down, hidden if quantized else hidden.astype(operand_type(self.dtype)))
 
     def results(self, experts: Experts, rows: Rows, sizes: jax.Array) -> jax.Array:
         """A float32 row for each of `rows`; zeros past the last group."""
-        return self._multiply(self.hidden(experts, rows, sizes), experts.down, sizes)
+        out = self._multiply(self.hidden(experts, rows, sizes), experts.down, sizes)
+        if experts.down_bias is None:
+            return out
+        return out + bias_rows(experts.down_bias, _expert_of_rows(sizes, rows))
+
+    def captured(self, experts: Experts, hidden: Any) -> list[Any]:
+        """The traced arrays that the activation closes over, when it is given `hidden`."""
+        traced = jax.make_jaxpr(lambda rows: self.activation(*rows))([hidden] * len(experts.ups))
+        return [value for value in traced.consts if isinstance(value, jax.core.Tracer)]
+
+    def combined(
+        self,
+        rows: Rows,
+        weights: Weights,
+        sizes: jax.Array,
+        row_index: jax.Array,
+        num_rows: int,
+        row_weights: jax.Array | None = None,
+    ) -> jax.Array:
+        return grouped_matmul_finalize_routing(
+            rows.values,
+            weights,
+            sizes,
+            row_index,
+            num_rows=num_rows,
+            x_scale=rows.scale,
+            routing_weights=row_weights,
+            implementation=self.implementation,
+        )
 
     def _multiply(self, rows: Rows, weights: Weights, sizes: jax.Array) -> jax.Array:
         return grouped_matmul(
             rows.values, weights, sizes, x_scale=rows.scale, implementation=self.implementation
         )
+
+
+def _expert_of_rows(sizes: jax.Array, rows: Rows) -> jax.Array:
+    count = len(rows.values)
+    return segment_of_rows(offsets_of(sizes, count), count)

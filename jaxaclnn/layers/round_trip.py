@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxaclnn.core.numerics import sorting_order
+from jaxaclnn.core.transforms import full, vary, varying_axes
 from jaxaclnn.exchange.api import ExpertBatch, send_results, send_tokens
 from jaxaclnn.exchange.combine import combine_slots
 from jaxaclnn.exchange.schedule import Schedule
 from jaxaclnn.layers.feed_forward import Experts, FeedForward, Rows
 from jaxaclnn.moe.weights import QuantizedWeights, quantize_int8
-from jaxaclnn.transforms import full, vary, varying_axes
 
 
 def round_trip(
@@ -28,10 +29,11 @@ def round_trip(
     parts: int,
     send_int8: bool,
 ) -> jax.Array:
+    """float32 [T, H]."""
     groups = [routed] if shared is None else [routed, shared]
     held = sum(group.size for group in groups)
     # One device adds a token's experts in ascending order; the same order gives the same bits.
-    order = jnp.argsort(ids, axis=1, stable=True)
+    order = sorting_order(ids)
     ids, weights = (jnp.take_along_axis(choices, order, axis=1) for choices in (ids, weights))
     places = _places(schedule, ids, num_experts, routed.size, held)
     weights = jnp.pad(weights, ((0, 0), (0, held - routed.size)), constant_values=1)
@@ -45,7 +47,7 @@ def round_trip(
         routed_rows = len(schedule.senders) * len(weights) * ids.shape[1]
         results = _on_ffn_ranks(schedule, network, groups, batch, routed_rows)
         window = send_results(schedule, results, batch.ranks, batch.slots, weights.shape)
-        return combine_slots(window.data, window.filled, weights).astype(x.dtype)
+        return combine_slots(window.data, window.filled, weights)
 
     split = functools.partial(jnp.array_split, indices_or_sections=parts)
     batches = list(map(send, split(x), split(places)))
@@ -89,8 +91,7 @@ def _on_ffn_ranks(
 def _captures_replicated(network: FeedForward, experts: Experts, batch: ExpertBatch) -> bool:
     """Whether the activation closes over a traced float that the rows' ranks share."""
     hidden = full((len(batch.ranks), experts.up.shape[2]), 0, jnp.float32, like=(experts, batch))
-    captured = jax.make_jaxpr(lambda rows: network.activation(rows))(hidden).consts
-    traced = (value for value in captured if isinstance(value, jax.core.Tracer))
+    traced = network.captured(experts, hidden)
     floats = (value for value in traced if jnp.issubdtype(value.dtype, jnp.floating))
     return any(varying_axes(value) != varying_axes(hidden) for value in floats)
 

@@ -6,24 +6,26 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxaclnn import arguments
-from jaxaclnn.arguments import INT32_MAX, ArrayInput
-from jaxaclnn.dispatch import Request
+from jaxaclnn.core import arguments, sharding
+from jaxaclnn.core.arguments import INT32_MAX, ArrayInput
+from jaxaclnn.core.export import names_symbolic_sizes
+from jaxaclnn.core.numerics import offsets_of
+from jaxaclnn.core.transforms import STATIC
+from jaxaclnn.dispatch.plans import Request
 from jaxaclnn.errors import require
-from jaxaclnn.moe import vjp
+from jaxaclnn.moe import backends, vjp
 from jaxaclnn.moe.problem import Combine, Problem, routed
 from jaxaclnn.moe.weights import QuantizedWeights, checked
-from jaxaclnn.numerics import offsets_of
-from jaxaclnn.transforms import STATIC
 
 
+@names_symbolic_sizes
 def grouped_matmul(
     x: ArrayInput,
     weights: QuantizedWeights | ArrayInput,
     group_sizes: ArrayInput,
     *,
     x_scale: ArrayInput | None = None,
-    implementation: vjp.Implementation = None,
+    implementation: backends.Implementation = None,
 ) -> jax.Array:
     """Multiplies each expert's rows by its matrix: `out[i] = x[i] @ w[expert of i] * x_scale[i]`.
 
@@ -38,19 +40,22 @@ def grouped_matmul(
         group_sizes: [e] row counts. A negative one is 0, and rows past m do not exist.
         x_scale: [m] floats, such as those from `quantize_int8`.
         implementation: None for the fastest back end, a back end's name, or its tiles:
-            `GroupedMatmulTiles`, `TpuGroupedMatmulTiles` or `GpuGroupedMatmulTiles`.
+            `GroupedMatmulTiles`, `TpuGroupedMatmulTiles`, `GpuGroupedMatmulTiles` or
+            `AmpereGroupedMatmulTiles`.
 
     Returns:
         float32 [m, n].
 
-    >>> w = jnp.array([[[2.0]], [[3.0]]])
-    >>> jaxaclnn.grouped_matmul(jnp.ones((4, 1)), w, [1, 2]).ravel().tolist()
-    [2.0, 3.0, 3.0, 0.0]
+    Examples:
+        >>> w = jnp.array([[[2.0]], [[3.0]]])
+        >>> jaxaclnn.grouped_matmul(jnp.ones((4, 1)), w, [1, 2]).ravel().tolist()
+        [2.0, 3.0, 3.0, 0.0]
     """
     operands = _operands(x, weights, group_sizes, x_scale)
-    return _grouped_matmul(vjp.request("grouped_matmul", implementation), *operands)
+    return _grouped_matmul(backends.request("grouped_matmul", implementation), *operands)
 
 
+@names_symbolic_sizes
 def grouped_matmul_finalize_routing(
     x: ArrayInput,
     weights: QuantizedWeights | ArrayInput,
@@ -63,7 +68,7 @@ def grouped_matmul_finalize_routing(
     shared: ArrayInput | None = None,
     shared_weight: ArrayInput = 1.0,
     shared_offset: int = 0,
-    implementation: vjp.Implementation = None,
+    implementation: backends.Implementation = None,
 ) -> jax.Array:
     """`grouped_matmul`, with the rows weighted and summed back into token order.
 
@@ -89,20 +94,21 @@ def grouped_matmul_finalize_routing(
 
     Unlike CANN's operator, this needs no compensation bias, and the scales are plain floats.
 
-    >>> w = jaxaclnn.quantize_int4(jnp.array([[[2.0]], [[3.0]]]))
-    >>> x = jnp.ones((3, 1), jnp.int8)
-    >>> out = jaxaclnn.grouped_matmul_finalize_routing(x, w, [1, 2], [0, 0, 1], num_rows=2)
-    >>> out.ravel().tolist()
-    [5.0, 3.0]
+    Examples:
+        >>> w = jaxaclnn.quantize_int4(jnp.array([[[2.0]], [[3.0]]]))
+        >>> x = jnp.ones((3, 1), jnp.int8)
+        >>> out = jaxaclnn.grouped_matmul_finalize_routing(x, w, [1, 2], [0, 0, 1], num_rows=2)
+        >>> out.ravel().tolist()
+        [5.0, 3.0]
     """
     x, weights, group_sizes, x_scale = _operands(x, weights, group_sizes, x_scale)
     num_rows = arguments.static_int("num_rows", num_rows, 0, INT32_MAX - 1)
-    index = arguments.indices("row_index", row_index)
+    index = sharding.gathered(arguments.indices("row_index", row_index))
     arguments.shape("row_index", index, m=len(x))
     combine = Combine(index, _row_factors("routing_weights", routing_weights, len(x)), num_rows)
     term = shared_term("shared", shared, shared_weight, shared_offset, (num_rows, weights.shape[2]))
-    wish = vjp.request("grouped_matmul_finalize_routing", implementation)
-    return finalize_routing(wish, x, weights, group_sizes, x_scale, combine, term)
+    request = backends.request("grouped_matmul_finalize_routing", implementation)
+    return finalize_routing(request, x, weights, group_sizes, x_scale, combine, term)
 
 
 @jax.tree_util.register_dataclass
@@ -150,7 +156,7 @@ def require_exact_sums(name: str, weights: QuantizedWeights) -> None:
 
 @jax.jit(static_argnums=0)
 def finalize_routing(
-    wish: Request,
+    request: Request,
     x: jax.Array,
     weights: QuantizedWeights | jax.Array,
     group_sizes: jax.Array,
@@ -163,7 +169,7 @@ def finalize_routing(
     offsets = offsets_of(group_sizes, len(x))
     index = jnp.where(routed(offsets, len(x)), combine.row_index, -1)
     combine = dataclasses.replace(combine, row_index=index)
-    out = vjp.matmul(wish, Problem(x, weights, offsets, x_scale, combine, bias))
+    out = vjp.matmul(request, Problem(x, weights, offsets, x_scale, combine, bias))
     if shared is None:
         return out
     term = shared.weight * shared.rows.astype(jnp.float32)
@@ -172,9 +178,9 @@ def finalize_routing(
 
 @jax.jit(static_argnums=0)
 def _grouped_matmul(
-    wish: Request, x: jax.Array, weights: Any, group_sizes: jax.Array, x_scale: jax.Array | None
+    request: Request, x: jax.Array, weights: Any, group_sizes: jax.Array, x_scale: jax.Array | None
 ) -> jax.Array:
-    return vjp.matmul(wish, Problem(x, weights, offsets_of(group_sizes, len(x)), x_scale))
+    return vjp.matmul(request, Problem(x, weights, offsets_of(group_sizes, len(x)), x_scale))
 
 
 def _operands(x: Any, weights: Any, group_sizes: Any, x_scale: Any) -> tuple[Any, Any, Any, Any]:
@@ -189,6 +195,6 @@ def _operands(x: Any, weights: Any, group_sizes: Any, x_scale: Any) -> tuple[Any
         x = arguments.array("x", x)
     experts, k, _ = weights.shape
     arguments.shape("x", x, m=None, k=k)
-    sizes = arguments.indices("group_sizes", group_sizes)
+    sizes = sharding.gathered(arguments.indices("group_sizes", group_sizes))
     arguments.shape("group_sizes", sizes, experts=experts)
     return x, weights, sizes, _row_factors("x_scale", x_scale, len(x))

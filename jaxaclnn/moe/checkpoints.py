@@ -10,11 +10,11 @@ from typing import Any, Literal, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxaclnn import arguments
+from jaxaclnn.core import arguments
+from jaxaclnn.core.numerics import ceil_div
 from jaxaclnn.errors import missing, require
 from jaxaclnn.moe import int4
 from jaxaclnn.moe.weights import Int4Weights
-from jaxaclnn.numerics import ceil_div
 
 Experts = Sequence[Mapping[str, Any]]
 
@@ -80,8 +80,10 @@ def from_gptq(
         scale = tensors.floats("scales", groups=None, n=None)
         groups, n = scale.shape
         integers = _nibbles(tensors.words("qweight", k_over_8=None, n=n).T).T - 8
-        zeros = _nibbles(tensors.words("qzeros", groups=groups, n_over_8=ceil_div(n, 8)))[:, :n]
-        zero = zeros + (checkpoint_format == "gptq") - 8
+        zeros = tensors.words("qzeros", groups=groups, n_over_8=ceil_div(n, 8)).astype(np.uint32)
+        if checkpoint_format == "gptq":  # taken from the whole word, so a 0 has borrowed
+            zeros += np.uint32(0x11111111)
+        zero = _nibbles(zeros)[:, :n] - 8
         return _Matrix(integers, scale, zero, tensors.groups("g_idx", len(integers)))
 
     return _convert(experts, read, group_size)
@@ -196,6 +198,9 @@ def _convert(experts: Any, read: Callable[[_Tensors], _Matrix], group_size: Any)
     for given in experts:
         tensors = _Tensors(given)
         matrix = read(tensors)
+        if "bias" in tensors.unread:  # packers add one of zeros to layers that had none
+            expected = "zeros or none, since the weights cannot hold a bias"
+            require(not tensors.take("bias").any(), "experts", "a nonzero bias", expected)
         known = "only this format's weight tensors; any other would be lost"
         require(not tensors.unread, "experts", sorted(tensors.unread), known)
         _require_equal_groups(matrix, group_size)

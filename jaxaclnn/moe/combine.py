@@ -4,21 +4,22 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxaclnn.core.numerics import sorting_order
+from jaxaclnn.core.ragged import Tile, for_each_span
+from jaxaclnn.core.transforms import full
 from jaxaclnn.moe.problem import Combine
-from jaxaclnn.tiling import Tile, for_each_span
-from jaxaclnn.transforms import full
 
 
 def terms_by_token(combine: Combine) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The rows sorted by token, and for each token where its rows start there and how many."""
     target = jnp.where(combine.kept(), combine.row_index, combine.num_rows)
-    order = jnp.argsort(target, stable=True).astype(jnp.int32)
+    order = sorting_order(target)
     counts = jnp.zeros(combine.num_rows, jnp.int32).at[target].add(1, mode="drop")
     return order, jnp.cumsum(counts, dtype=jnp.int32) - counts, counts
 
 
 def sum_rows(rows: jax.Array, combine: Combine, tile_size: int) -> jax.Array:
-    """Applies `combine` to `rows` [m, n], in float32.
+    """Sums `rows` [m, n], which hold their weights already, in float32.
 
     A GPU's scatter-add sums in any order. Here each output row gathers its terms instead: step r
     adds every row's r-th term, for as many steps as the busiest row of the tile needs.
@@ -35,8 +36,6 @@ def sum_rows(rows: jax.Array, combine: Combine, tile_size: int) -> jax.Array:
         def add_term(number: jax.Array, partial: jax.Array) -> jax.Array:
             source = order.at[tile.read(first) + number].get(mode="clip")
             term = rows[source].astype(jnp.float32)
-            if combine.weights is not None:
-                term *= combine.weights[source][:, None]
             return partial + jnp.where((number < terms)[:, None], term, 0)
 
         zeros = full((tile.size, width), 0, jnp.float32, like=out)

@@ -1,12 +1,13 @@
 """The checked description of a grouped matmul, which every back end takes."""
 
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 
+from jaxaclnn.core.transforms import STATIC
 from jaxaclnn.moe.weights import QuantizedWeights
-from jaxaclnn.transforms import STATIC
 
 
 @jax.tree_util.register_dataclass
@@ -35,10 +36,60 @@ class Problem:
     # CANN's compensation term, float32 [e, n]. With it, the product is (x - 8) @ w + bias.
     bias: jax.Array | None = None
     transposed: bool = field(default=False, metadata=STATIC)  # float weights are [e, n, k]
+    # What a back end may do to save work: round a float32 x to the precision of the weights, though
+    # not to their range, and round its result to the type that the caller will cast it to.
+    rounds_x: bool = field(default=False, metadata=STATIC)
+    rounded_to: Any = field(default=None, metadata=STATIC)
+
+    @property
+    def rows(self) -> int:
+        """Of the result, as `columns` is."""
+        return len(self.x) if self.combine is None else self.combine.num_rows
 
     @property
     def columns(self) -> int:
         return self.weights.shape[1 if self.transposed else 2]
+
+    @property
+    def has_factors(self) -> bool:
+        weighted = self.combine is not None and self.combine.weights is not None
+        return weighted or self.x_scale is not None
+
+    def row_factors(self) -> jax.Array:
+        """float32 [m]: each row's scale times its weight in the combine."""
+        scale = jnp.ones(len(self.x), jnp.float32) if self.x_scale is None else self.x_scale
+        weights = None if self.combine is None else self.combine.weights
+        return scale if weights is None else scale * weights
+
+
+class RowSum(NamedTuple):
+    """The combine by itself, without weights, which is the gradient of gathering rows."""
+
+    rows: jax.Array  # floats [m, n]
+    combine: Combine
+
+
+# The fields of `Problem`, without and with those that only the gradient of float weights uses.
+FORWARD_FIELDS = frozenset({"x", "weights", "offsets", "x_scale", "combine", "bias"})
+GRADIENT_FIELDS = FORWARD_FIELDS | {"transposed", "rounds_x", "rounded_to"}
+
+
+class Forward(Protocol):
+    """float32 [m, n], or [num_rows, n] with a combine. It gives x's gradient too, transposed."""
+
+    def __call__(self, problem: Problem, tiles: Any) -> jax.Array: ...
+
+
+class WeightGradient(Protocol):
+    """Each expert's `x.T @ d_rows`, as floats [e, k, n]. Unrouted rows may hold anything."""
+
+    def __call__(self, problem: Problem, d_rows: jax.Array, tiles: Any) -> jax.Array: ...
+
+
+class RowSums(Protocol):
+    """[num_rows, n] in the type of the rows, summed in float32."""
+
+    def __call__(self, call: RowSum, tiles: Any) -> jax.Array: ...
 
 
 def routed(offsets: jax.Array, rows: int) -> jax.Array:

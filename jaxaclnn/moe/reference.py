@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxaclnn.core.numerics import contract
+from jaxaclnn.core.transforms import full
 from jaxaclnn.moe.problem import Combine, Problem, routed
 from jaxaclnn.moe.weights import QuantizedWeights
-from jaxaclnn.numerics import contract
-from jaxaclnn.transforms import full
 
 
-def forward(problem: Problem) -> jax.Array:
+def forward(problem: Problem, tiles: None) -> jax.Array:
     x, weights = problem.x, problem.weights
     if isinstance(weights, QuantizedWeights):
         every = contract("mk,ekn->emn", x, weights.dequantize())
@@ -27,7 +27,7 @@ def forward(problem: Problem) -> jax.Array:
     return rows if problem.combine is None else _combine(rows, problem.combine)
 
 
-def weight_gradient(problem: Problem, d_rows: jax.Array) -> jax.Array:
+def weight_gradient(problem: Problem, d_rows: jax.Array, tiles: None) -> jax.Array:
     member = _membership(problem.offsets, len(d_rows))
     x, d_rows = (jnp.where(member, rows[None], 0) for rows in (problem.x, d_rows))
     return contract("emk,emn->ekn", x, d_rows)

@@ -2,21 +2,27 @@
 
 import functools
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxaclnn import arguments, chips
-from jaxaclnn.arguments import ArrayInput
+from jaxaclnn.core import arguments, sharding
+from jaxaclnn.core.arguments import ArrayInput
+from jaxaclnn.core.export import names_symbolic_sizes, serializable
+from jaxaclnn.core.numerics import sorting_order, take_rows
+from jaxaclnn.core.transforms import map_under_vmap
+from jaxaclnn.dispatch import Request, choose
+from jaxaclnn.dispatch.partitioning import moved_along_rows
 from jaxaclnn.errors import require
-from jaxaclnn.moe.combine import sum_rows
-from jaxaclnn.moe.problem import Combine
-from jaxaclnn.moe.tiles import default_tiles
-from jaxaclnn.numerics import take_rows
-from jaxaclnn.transforms import map_under_vmap, vary
+from jaxaclnn.moe import backends
+from jaxaclnn.moe.problem import Combine, RowSum
+from jaxaclnn.moe.xla.passes import row_sums
+from jaxaclnn.moe.xla.tiles import default_tiles
 
 
+@serializable
 class Routing(NamedTuple):
     """One row for each choice, sorted by expert and then by token; dropped choices come last."""
 
@@ -25,6 +31,7 @@ class Routing(NamedTuple):
     routing_weights: jax.Array | None  # float32 [tokens * k]: each row's weight, or 0
 
 
+@names_symbolic_sizes
 def route(
     expert_ids: ArrayInput, routing_weights: ArrayInput | None = None, *, num_experts: int
 ) -> Routing:
@@ -39,11 +46,12 @@ def route(
     Returns:
         A `Routing` of tokens * k rows, with the dropped choices last, past every group.
 
-    >>> routing = jaxaclnn.route([[2, 0], [0, -1]], num_experts=3)
-    >>> routing.group_sizes.tolist(), routing.row_index.tolist()
-    ([2, 0, 1], [0, 1, 0, -1])
+    Examples:
+        >>> routing = jaxaclnn.route([[2, 0], [0, -1]], num_experts=3)
+        >>> routing.group_sizes.tolist(), routing.row_index.tolist()
+        ([2, 0, 1], [0, 1, 0, -1])
     """
-    ids, weights = checked_choices(expert_ids, routing_weights)
+    ids, weights = jax.tree.map(sharding.gathered, checked_choices(expert_ids, routing_weights))
     return _route(ids, weights, arguments.static_int("num_experts", num_experts, 1))
 
 
@@ -60,26 +68,31 @@ def checked_choices(
     return ids, weights
 
 
-def gather_rows(x: ArrayInput, row_index: ArrayInput) -> jax.Array:
+@names_symbolic_sizes
+def gather_rows(
+    x: ArrayInput, row_index: ArrayInput, *, implementation: backends.Implementation = None
+) -> jax.Array:
     """Copies tokens [tokens, ...] of any type into rows [m, ...]: `x[row_index]`.
 
     An index outside [0, tokens) gives zeros. Unlike that of plain indexing, the gradient is
-    summed in a fixed order on every platform.
+    summed in a fixed order on every platform. Only an NVIDIA GPU has a kernel for that sum;
+    `implementation` is as in `grouped_matmul`, and any other back end means XLA.
 
-    >>> jaxaclnn.gather_rows(jnp.array([5.0, 7.0]), [1, 0, 1, -1]).tolist()
-    [7.0, 5.0, 7.0, 0.0]
+    Examples:
+        >>> jaxaclnn.gather_rows(jnp.array([5.0, 7.0]), [1, 0, 1, -1]).tolist()
+        [7.0, 5.0, 7.0, 0.0]
     """
     x = arguments.data("x", x)
     require(x.ndim > 0, "x", "a scalar", "[tokens, ...]")
     index = arguments.indices("row_index", row_index)
     arguments.shape("row_index", index, m=None)
-    return _gather_rows(x, index)
+    return _gather_rows(backends.request("gather_rows", implementation), x, index)
 
 
 @jax.jit(static_argnums=2)
 def _route(ids: jax.Array, weights: jax.Array | None, num_experts: int) -> Routing:
     experts = jnp.where((ids >= 0) & (ids < num_experts), ids, num_experts).ravel()
-    order = jnp.argsort(experts, stable=True).astype(jnp.int32)
+    order = sorting_order(experts)
     kept = experts[order] < num_experts
     sizes = jnp.zeros(num_experts, jnp.int32).at[experts].add(1, mode="drop")
     if weights is not None:
@@ -87,28 +100,33 @@ def _route(ids: jax.Array, weights: jax.Array | None, num_experts: int) -> Routi
     return Routing(sizes, jnp.where(kept, order // ids.shape[1], -1), weights)
 
 
-@jax.jit
-def _gather_rows(x: jax.Array, row_index: jax.Array) -> jax.Array:
-    if jnp.issubdtype(x.dtype, jnp.floating):
-        return _gather_floats(len(x), *vary((x, row_index)))
+@jax.jit(static_argnums=0)
+def _gather_rows(request: Request, x: jax.Array, row_index: jax.Array) -> jax.Array:
+    is_float = jnp.issubdtype(x.dtype, jnp.floating)
+    floats = functools.partial(_gather_floats, request.pinned(x), len(x))
+    return moved_along_rows(floats if is_float else take_rows, x, row_index, row_index.shape)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _gather_floats(request: Request, tokens: int, x: jax.Array, row_index: jax.Array) -> jax.Array:
     return take_rows(x, row_index)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _gather_floats(tokens: int, x: jax.Array, row_index: jax.Array) -> jax.Array:
-    return take_rows(x, row_index)
-
-
-def _gather_forward(tokens: int, x: jax.Array, row_index: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _gather_forward(request: Request, tokens: int, x: jax.Array, row_index: jax.Array) -> Any:
     return take_rows(x, row_index), row_index
 
 
-def _gather_backward(tokens: int, row_index: jax.Array, d_rows: jax.Array) -> tuple[Any, None]:
+def _gather_backward(
+    request: Request, tokens: int, row_index: jax.Array, d_rows: jax.Array
+) -> tuple[Any, None]:
     flat = d_rows.reshape(len(d_rows), math.prod(d_rows.shape[1:]))
-    tile_size = default_tiles(chips.traced_for(d_rows)).combine_rows
-    add_up = functools.partial(sum_rows, tile_size=tile_size)
-    summed = map_under_vmap(add_up, flat, Combine(row_index, None, tokens))
-    return summed.reshape(tokens, *d_rows.shape[1:]).astype(d_rows.dtype), None
+    call = RowSum(flat, Combine(row_index, None, tokens))
+    if backends.may_get_gpu_kernels(request) and 0 not in (tokens, flat.size):
+        add_up = choose(replace(request, tiles=None), backends.ROW_SUMS, call).run
+    else:
+        assert request.chip is not None
+        add_up = functools.partial(row_sums, tiles=default_tiles(request.chip))
+    return map_under_vmap(add_up, call).reshape(tokens, *d_rows.shape[1:]), None
 
 
 _gather_floats.defvjp(_gather_forward, _gather_backward)

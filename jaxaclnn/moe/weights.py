@@ -7,13 +7,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxaclnn import arguments
-from jaxaclnn.arguments import ArrayInput
+from jaxaclnn.core import arguments
+from jaxaclnn.core.arguments import ArrayInput
+from jaxaclnn.core.export import serializable
+from jaxaclnn.core.numerics import finite_or
+from jaxaclnn.core.transforms import forbid_gradient
 from jaxaclnn.errors import require
 from jaxaclnn.moe import int4
-from jaxaclnn.transforms import forbid_gradient
 
 
+@serializable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Int4Weights:
@@ -68,10 +71,11 @@ class Int4Weights:
         return _dequantize(self.unpack(), self.scale, self.offset)
 
 
+@serializable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Int8Weights:
-    """Like `Int4Weights`, at 8 bits. Build with `from_values`.
+    """Like `Int4Weights`, at 8 bits. Build with `quantize_int8_weights` or `from_values`.
 
     Attributes:
         values: int8 [e, k, n].
@@ -117,17 +121,33 @@ def quantize_int4(w: ArrayInput, *, group_size: int | None = None) -> Int4Weight
     is clipped, so no weight moves by more than half a step. A group holding NaN or an infinity
     gets a NaN scale. There is no gradient.
 
-    >>> weights = jaxaclnn.quantize_int4(jnp.array([[[4.0], [-1.5], [0.6]]]))
-    >>> weights.dequantize().ravel().tolist()
-    [4.0, -1.5, 0.5]
+    Examples:
+        >>> weights = jaxaclnn.quantize_int4(jnp.array([[[4.0], [-1.5], [0.6]]]))
+        >>> weights.dequantize().ravel().tolist()
+        [4.0, -1.5, 0.5]
     """
+    return _quantize_int4(*_in_groups("quantize_int4", w, group_size))
+
+
+def quantize_int8_weights(w: ArrayInput, *, group_size: int | None = None) -> Int8Weights:
+    """As `quantize_int4`, to the integers from -127 to 127. For a dense matrix, pass `w[None]`.
+
+    Examples:
+        >>> weights = jaxaclnn.quantize_int8_weights(jnp.array([[[254.0], [-10.2]]]))
+        >>> weights.dequantize().ravel().tolist()
+        [254.0, -10.0]
+    """
+    return _quantize_int8_weights(*_in_groups("quantize_int8_weights", w, group_size))
+
+
+def _in_groups(operator: str, w: Any, group_size: Any) -> tuple[jax.Array, int]:
     w = arguments.array("w", w)
     arguments.shape("w", w, experts=None, k=None, n=None)
     k = w.shape[1]
     require(k > 0, "w", f"shape {w.shape}", "k of at least 1")
     size = k if group_size is None else arguments.static_int("group_size", group_size, 1)
     require(k % size == 0, "group_size", size, f"a divisor of k = {k}")
-    return _quantize_int4(forbid_gradient("quantize_int4", w), size)
+    return forbid_gradient(operator, w), size
 
 
 def quantize_int8(x: ArrayInput) -> tuple[jax.Array, jax.Array]:
@@ -136,9 +156,10 @@ def quantize_int8(x: ArrayInput) -> tuple[jax.Array, jax.Array]:
     Returns int8 values in -127..127 and float32 scales, `max|x| / 127`. A row of zeros gets scale
     0, and one holding NaN or an infinity gets scale NaN. There is no gradient.
 
-    >>> values, scale = jaxaclnn.quantize_int8(jnp.array([[254.0, -10.0]]))
-    >>> values.tolist(), scale.tolist()
-    ([[127, -5]], [2.0])
+    Examples:
+        >>> values, scale = jaxaclnn.quantize_int8(jnp.array([[254.0, -10.0]]))
+        >>> values.tolist(), scale.tolist()
+        ([[127, -5]], [2.0])
     """
     x = arguments.array("x", x)
     require(x.ndim > 0, "x", "a scalar", "[..., k]")
@@ -147,6 +168,7 @@ def quantize_int8(x: ArrayInput) -> tuple[jax.Array, jax.Array]:
 
 def checked(name: str, weights: Any) -> QuantizedWeights | jax.Array:
     """Weights of any kind, whose parts agree even if a dataclass was filled in by hand."""
+    weights = arguments.unwrapped(weights)
     if isinstance(weights, Int8Weights):
         return Int8Weights.from_values(weights.values, weights.scale, weights.offset)
     if isinstance(weights, Int4Weights):
@@ -191,9 +213,9 @@ def _round(x: jax.Array, scale: jax.Array, low: int, high: int) -> jax.Array:
     return jnp.where(jnp.isfinite(steps), jnp.clip(jnp.round(steps), low, high), 0).astype(jnp.int8)
 
 
-def _nan_unless_finite(scale: jax.Array, x: jax.Array, axis: int) -> jax.Array:
-    # XLA's max does not pass NaN on under every back end and flag.
-    return jnp.where(jnp.isfinite(x).all(axis, keepdims=True), scale, jnp.nan)
+def _largest(x: jax.Array, axis: int) -> jax.Array:
+    """At least 0, or NaN unless all are finite. XLA's max does not pass NaN on everywhere."""
+    return finite_or(finite_or(x, jnp.inf).max(axis, keepdims=True, initial=0), jnp.nan)
 
 
 @jax.jit(static_argnums=1)
@@ -203,14 +225,26 @@ def _quantize_int4(w: jax.Array, group_size: int) -> Int4Weights:
         groups = w.astype(jnp.float32).reshape(k // group_size, group_size, n)
         up, down = groups.max(1, keepdims=True), -groups.min(1, keepdims=True)
         step = jnp.maximum(jnp.maximum(up, down) / 8, jnp.minimum(up, down) / 7)
-        scale = _nan_unless_finite(jnp.where(up > down, -step, step), groups, 1)
+        finite = jnp.isfinite(groups).all(1, keepdims=True)
+        scale = jnp.where(finite, jnp.where(up > down, -step, step), jnp.nan)
         return Int4Weights(int4.pack(_round(groups, scale, -8, 7).reshape(k, n)), scale[:, 0])
 
     return jax.lax.map(one_expert, w)  # so that the float32 scratch is one expert's
 
 
+@jax.jit(static_argnums=1)
+def _quantize_int8_weights(w: jax.Array, group_size: int) -> Int8Weights:
+    def one_expert(w: jax.Array) -> Int8Weights:
+        k, n = w.shape
+        groups = w.astype(jnp.float32).reshape(k // group_size, group_size, n)
+        scale = _largest(jnp.abs(groups), 1) / 127
+        return Int8Weights(_round(groups, scale, -127, 127).reshape(k, n), scale[:, 0])
+
+    return jax.lax.map(one_expert, w)
+
+
 @jax.jit
 def _quantize_int8(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     x = x.astype(jnp.float32)
-    scale = _nan_unless_finite(jnp.abs(x).max(-1, keepdims=True, initial=0) / 127, x, -1)
+    scale = _largest(jnp.abs(x), -1) / 127
     return _round(x, scale, -127, 127), scale[..., 0]

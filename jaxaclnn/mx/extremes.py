@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxaclnn.core.ragged import Tile
 from jaxaclnn.mx.format import BIAS, BLOCK, NAN_CODE, MXArray, bits_of, in_blocks
 from jaxaclnn.mx.reference import block_product
-from jaxaclnn.tiling import Tile
 
 Dots = Callable[[jax.Array | None, MXArray, MXArray], jax.Array]
 
@@ -46,15 +46,17 @@ def exactly(
         cheap_loops: whether to skip reading elements by means of a loop. A GPU's loops wait for the
             host at every step, which takes longer than reading both operands.
     """
-    ordinary = _by_codes_then_elements(lhs, rhs) if cheap_loops else _by_elements(lhs, rhs)
-    muted = (
-        MXArray(x.elements, jnp.where(ordinary[:, None], x.scales, _MUTED)) for x in (lhs, rhs)
-    )
+    ordinary = _by_codes_then_elements(lhs, rhs) if cheap_loops else by_elements(lhs, rhs)
 
     def add_block(block: jax.Array, total: jax.Array) -> tuple[Any, jax.Array]:
         return block + 1, total + block_product(lhs, rhs, block)
 
-    return _visit(~ordinary, add_block, dots(acc, *muted))
+    return _visit(~ordinary, add_block, dots(acc, muted(lhs, ordinary), muted(rhs, ordinary)))
+
+
+def muted(x: MXArray, ordinary: jax.Array) -> MXArray:
+    """`x`, of which only the `ordinary` blocks add anything finite to a product."""
+    return MXArray(x.elements, jnp.where(ordinary[:, None], x.scales, _MUTED))
 
 
 def _by_codes_then_elements(lhs: MXArray, rhs: MXArray) -> jax.Array:
@@ -71,7 +73,7 @@ def _by_codes_then_elements(lhs: MXArray, rhs: MXArray) -> jax.Array:
             )
             for x in (lhs, rhs)
         )
-        return lax.dynamic_update_slice_in_dim(ordinary, _by_elements(*parts), first, 0)
+        return lax.dynamic_update_slice_in_dim(ordinary, by_elements(*parts), first, 0)
 
     def judge_slab(block: jax.Array, ordinary: jax.Array) -> tuple[Any, jax.Array]:
         first = Tile(block, whole, size, whole).origin
@@ -82,7 +84,7 @@ def _by_codes_then_elements(lhs: MXArray, rhs: MXArray) -> jax.Array:
     return _visit(~ordinary[:whole], judge_slab, ordinary) if whole else ordinary
 
 
-def _by_elements(lhs: MXArray, rhs: MXArray) -> jax.Array:
+def by_elements(lhs: MXArray, rhs: MXArray) -> jax.Array:
     """Which blocks are ordinary. Zeros are so under any code; they are common, and carry code 0."""
 
     def exponents(x: MXArray) -> _Exponents:

@@ -9,11 +9,12 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxaclnn import arguments
-from jaxaclnn.arguments import ArrayInput
+from jaxaclnn.core import arguments
+from jaxaclnn.core.arguments import ArrayInput
+from jaxaclnn.core.export import serializable
+from jaxaclnn.core.numerics import ceil_div
+from jaxaclnn.core.transforms import STATIC, forbid_gradient
 from jaxaclnn.errors import invalid, missing, require
-from jaxaclnn.numerics import ceil_div
-from jaxaclnn.transforms import STATIC, forbid_gradient
 
 BLOCK = 32
 BIAS = 127
@@ -25,6 +26,7 @@ _FRACTION = (1 << _FRACTION_BITS) - 1
 _NAN_BITS = np.int32(0x7FC00000)
 
 
+@serializable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class MXArray:
@@ -65,9 +67,10 @@ def mx_quantize(
         rounding: of the scale. "floor" is the rule of OCP MX 1.0 and clips a block's largest
             values by up to 12.5%. "ceil" is the smallest scale that clips nothing.
 
-    >>> q = jaxaclnn.mx_quantize(jnp.array([500.0, 17.0, -1.0]))
-    >>> q.scales.tolist(), q.elements.tolist()
-    ([127], [448.0, 16.0, -1.0])
+    Examples:
+        >>> q = jaxaclnn.mx_quantize(jnp.array([500.0, 17.0, -1.0]))
+        >>> q.scales.tolist(), q.elements.tolist()
+        ([127], [448.0, 16.0, -1.0])
     """
     x = arguments.array("x", x)
     axis = _axis(axis, x.ndim)
@@ -79,15 +82,16 @@ def mx_quantize(
 def mx_dequantize(x: MXArray) -> jax.Array:
     """The values of `x` as float32, exact unless they overflow or fall below 2^-126.
 
-    >>> jaxaclnn.mx_dequantize(jaxaclnn.mx_quantize(jnp.array([512.0, 8.0]))).tolist()
-    [512.0, 8.0]
+    Examples:
+        >>> jaxaclnn.mx_dequantize(jaxaclnn.mx_quantize(jnp.array([512.0, 8.0]))).tolist()
+        [512.0, 8.0]
     """
     return _dequantize(forbid_gradient("mx_dequantize", checked("x", x)))
 
 
 def checked(name: str, x: Any) -> MXArray:
     """An `MXArray` whose parts agree, with uint8 scales and an axis counted from the front."""
-    expected = "an MXArray, as mx_quantize returns"
+    x, expected = arguments.unwrapped(x), "an MXArray, as mx_quantize returns"
     if x is None:
         raise missing(name, expected)
     require(isinstance(x, MXArray), name, type(x).__name__, expected)

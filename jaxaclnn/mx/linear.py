@@ -1,28 +1,43 @@
 """A linear layer whose three matmuls run in MXFP8."""
 
+import dataclasses
 import functools
-import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import DTypeLike
 
-from jaxaclnn import arguments, dispatch
-from jaxaclnn.arguments import ArrayInput
+from jaxaclnn import dispatch
+from jaxaclnn.core import arguments, sharding
+from jaxaclnn.core.arguments import ArrayInput
+from jaxaclnn.core.batching import one_after_another, with_rule
+from jaxaclnn.core.export import names_symbolic_sizes, symbolic_shapes
+from jaxaclnn.core.transforms import vary, varying_axes
+from jaxaclnn.dispatch import partitioning
+from jaxaclnn.dispatch.layouts import Split, checked_split, require_distinct
 from jaxaclnn.errors import require
-from jaxaclnn.mx.api import BACKENDS, Implementation, matmul_add
-from jaxaclnn.mx.format import element_type, mx_quantize
-from jaxaclnn.transforms import vary
+from jaxaclnn.mx import backends, sharded, vjp
+from jaxaclnn.mx.format import BLOCK, element_type, mx_quantize
 
 
 class _Recipe(NamedTuple):
-    wish: dispatch.Request
+    request: dispatch.Request
     dtype: np.dtype
     gradient_dtype: np.dtype
 
 
+# The axes of each array. The mesh axes that split the tokens split nothing else, which is FSDP.
+_AXES = {
+    "x": ("tokens", "inputs"),
+    "weight": ("inputs", "outputs"),
+    "cotangent": ("tokens", "outputs"),
+}
+
+
+@names_symbolic_sizes
 def mx_linear(
     x: ArrayInput,
     weight: ArrayInput,
@@ -30,7 +45,8 @@ def mx_linear(
     grad_into: Any = None,
     dtype: DTypeLike = jnp.float8_e4m3fn,
     gradient_dtype: DTypeLike = jnp.float8_e4m3fn,
-    implementation: Implementation = None,
+    split: Split | None = None,
+    implementation: backends.Implementation = None,
 ) -> jax.Array:
     """`x @ weight`, with the product and both gradients taken in MXFP8.
 
@@ -46,17 +62,20 @@ def mx_linear(
             over micro-batches without a gradient array for each.
         dtype: the FP8 type of `x` and `weight`; static, like the next two.
         gradient_dtype: the FP8 type of the incoming gradient.
+        split: the mesh axes of "tokens", and of the weight's "inputs" or "outputs", for a TPU mesh
+            with automatic axes. Leave out those of FSDP, whose weights are gathered.
         implementation: as in `mx_matmul_add`.
 
     Returns:
         [..., n] in the type of `x`.
 
-    >>> x, w = jnp.ones((4, 2)), jnp.ones((2, 1))
-    >>> total = jax.new_ref(jnp.zeros((2, 1)))
-    >>> for micro_batch in (x, 2 * x):
-    ...     _ = jax.grad(lambda w: jaxaclnn.mx_linear(micro_batch, w, grad_into=total).sum())(w)
-    >>> total[...].tolist()
-    [[12.0], [12.0]]
+    Examples:
+        >>> x, w = jnp.ones((4, 2)), jnp.ones((2, 1))
+        >>> total = jax.new_ref(jnp.zeros((2, 1)))
+        >>> for micro_batch in (x, 2 * x):
+        ...     _ = jax.grad(lambda w: jaxaclnn.mx_linear(micro_batch, w, grad_into=total).sum())(w)
+        >>> total[...].tolist()
+        [[12.0], [12.0]]
     """
     x, weight = arguments.array("x", x), arguments.array("weight", weight)
     require(x.ndim > 0, "x", "a scalar", "[..., k]")
@@ -66,28 +85,68 @@ def mx_linear(
         require(is_ref, "grad_into", type(grad_into).__name__, "a reference from jax.new_ref")
         arguments.shape("grad_into", grad_into, k=weight.shape[0], n=weight.shape[1])
         require(grad_into.dtype == jnp.float32, "grad_into", f"dtype {grad_into.dtype}", "float32")
+    rows = sharding.merged(x, x.ndim - 1)
+    named = require_distinct(checked_split(split, (x, weight), **_units(rows, weight)))
+    request = backends.request("mx_matmul_add", implementation).pinned(x, weight)
     recipe = _Recipe(
-        dispatch.request("mx_matmul_add", implementation, BACKENDS),
+        dataclasses.replace(request, split=named),
         element_type("dtype", dtype),
         element_type("gradient_dtype", gradient_dtype),
     )
-    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    return _linear(recipe, *vary((rows, weight)), grad_into).reshape(*x.shape[:-1], weight.shape[1])
+    rows, weight = vary((rows, weight))
+    if grad_into is None:
+        out = _without_reference(recipe, rows, weight)
+    else:
+        out = _linear(recipe, rows, weight, grad_into)
+    return sharding.unmerged(out, x, x.ndim - 1)
 
 
-@jax.jit(static_argnums=(0, 2, 4))
-def _product(
-    wish: dispatch.Request, a: jax.Array, a_type: Any, b: jax.Array, b_type: Any, acc: Any = None
-) -> jax.Array:
-    """`acc + a.T @ b`."""
-    lhs = mx_quantize(a, dtype=a_type, rounding="ceil")
-    rhs = mx_quantize(b, dtype=b_type, rounding="ceil")
-    return matmul_add(wish, acc, lhs, rhs)
+@jax.jit(static_argnums=0)
+def _without_reference(recipe: _Recipe, x: jax.Array, weight: jax.Array) -> jax.Array:
+    def as_more_rows(function: Any, batched: Any, arrays: Any) -> Any:
+        """Examples that share the weight are one product. No block of 32 rows spans two."""
+        if batched[1] or symbolic_shapes(arrays) or sharding.spec_of(arrays[0])[1]:
+            return one_after_another(function, batched, arrays)
+        (examples, rows, k), n = arrays[0].shape, arrays[1].shape[1]
+        padded = jnp.pad(arrays[0], ((0, 0), (0, -rows % BLOCK), (0, 0)))
+        out = _without_reference(recipe, padded.reshape(examples * padded.shape[1], k), arrays[1])
+        return [out.reshape(*padded.shape[:2], n)[:, :rows]]
+
+    return with_rule(as_more_rows, lambda *xs: _linear(recipe, *xs, None), x, weight)
+
+
+def _units(x: Any, weight: Any) -> dict[str, int]:
+    return {"tokens": x.shape[0], "outputs": weight.shape[1], "inputs": weight.shape[0]}
+
+
+@jax.jit(static_argnums=(0, 1))
+def _product(recipe: _Recipe, names: tuple[str, str], a: Any, b: Any, acc: Any = None) -> jax.Array:
+    """`acc` plus the product of two of `_AXES`, over the axis that they share."""
+    (k,) = set(_AXES[names[0]]) & set(_AXES[names[1]])
+    (a, m), (b, n) = (
+        (x, _AXES[name][1]) if _AXES[name][0] == k else (x.T, _AXES[name][0])
+        for name, x in zip(names, (a, b), strict=True)
+    )
+
+    def multiply(acc: Any, *operands: jax.Array) -> jax.Array:
+        types = (recipe.gradient_dtype if name == "cotangent" else recipe.dtype for name in names)
+        pairs = zip(operands, types, strict=True)
+        lhs, rhs = (mx_quantize(x, dtype=dtype, rounding="ceil") for x, dtype in pairs)
+        return vjp.matmul_add(recipe.request, acc, lhs, rhs)
+
+    split = recipe.request.split
+    if not partitioning.is_needed((a, b), split) or 0 in (a.size, b.size):
+        return multiply(acc, a, b)
+    # Each device quantizes its own share, so that needs no whole blocks.
+    sizes = {k: a.shape[0], m: a.shape[1], n: b.shape[1]}
+    units = {name: sizes[name] for name in ("tokens", "outputs", "inputs")}
+    arrays = {"grad_into": acc, names[0]: a, names[1]: b}
+    return sharded.product(multiply, arrays, (k, m, n), units, split)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _linear(recipe: _Recipe, x: jax.Array, weight: jax.Array, grad_into: Any) -> jax.Array:
-    return _product(recipe.wish, x.T, recipe.dtype, weight, recipe.dtype).astype(x.dtype)
+    return _product(recipe, ("x", "weight"), x, weight).astype(x.dtype)
 
 
 def _linear_forward(recipe: _Recipe, *operands: Any) -> tuple[jax.Array, Any]:
@@ -96,12 +155,24 @@ def _linear_forward(recipe: _Recipe, *operands: Any) -> tuple[jax.Array, Any]:
 
 def _linear_backward(recipe: _Recipe, operands: Any, d_out: jax.Array) -> tuple[Any, Any, None]:
     x, weight, grad_into = operands
-    wish, dtype, gradient_dtype = recipe
-    d_x = _product(wish, d_out.T, gradient_dtype, weight.T, dtype).astype(x.dtype)
+    d_x = sharding.like(x, _product(recipe, ("cotangent", "weight"), d_out, weight).astype(x.dtype))
+    d_weight = functools.partial(_product, recipe, ("x", "cotangent"), x, d_out)
     if grad_into is None:
-        return d_x, _product(wish, x, dtype, d_out, gradient_dtype).astype(weight.dtype), None
-    grad_into[...] = _product(wish, x, dtype, d_out, gradient_dtype, grad_into[...])
+        return d_x, sharding.like(weight, d_weight().astype(weight.dtype)), None
+    before = grad_into[...]
+    if shared := tuple(sorted(varying_axes(x) - varying_axes(before), key=str)):
+        grad_into[...] = before + lax.psum(d_weight(), shared)  # one total for several devices
+    elif _is_gathered(before, x):
+        grad_into[...] = before + sharding.like(before, d_weight())
+    else:
+        grad_into[...] = sharding.like(before, d_weight(before))
     return d_x, None, None
+
+
+def _is_gathered(total: jax.Array, x: jax.Array) -> bool:
+    """Whether adding to it in the product would gather it, as with FSDP."""
+    tokens = sharding.axes_in(sharding.spec_of(x)[0])
+    return any(sharding.only(tokens, sharding.spec_of(total)))
 
 
 _linear.defvjp(_linear_forward, _linear_backward)

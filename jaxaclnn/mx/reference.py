@@ -4,6 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxaclnn.core.numerics import contract
+from jaxaclnn.core.ragged import Tile
+from jaxaclnn.core.transforms import full
 from jaxaclnn.mx.format import (
     BIAS,
     BLOCK,
@@ -13,12 +16,11 @@ from jaxaclnn.mx.format import (
     decode,
     times_power_of_two,
 )
-from jaxaclnn.numerics import contract
-from jaxaclnn.tiling import Tile
-from jaxaclnn.transforms import full
+from jaxaclnn.mx.problem import Problem
 
 
-def matmul_add(acc: jax.Array | None, lhs: MXArray, rhs: MXArray) -> jax.Array:
+def forward(problem: Problem, tiles: None) -> jax.Array:
+    acc, lhs, rhs = problem
     if acc is None:
         acc = full((lhs.shape[1], rhs.shape[1]), 0, jnp.float32, like=lhs)
     blocks = len(lhs.scales)

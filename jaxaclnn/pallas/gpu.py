@@ -1,4 +1,4 @@
-"""Launches a Mosaic GPU kernel, on a Hopper GPU or in the interpreter."""
+"""Launches a Mosaic GPU kernel, on a GPU or in the interpreter."""
 
 import os
 import threading
@@ -12,8 +12,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.ref import AbstractRef
 from jax.typing import DTypeLike
 
-from jaxaclnn.transforms import vary, varying_axes
+from jaxaclnn.core import compat
+from jaxaclnn.core.transforms import vary, varying_axes
 
+THREADS = 128  # of a warpgroup
 _WARPGROUP_AXIS = "warpgroup"
 _INTERPRETER = threading.Lock()
 # CUDA's limits on a grid's three axes, from the slowest to the fastest.
@@ -72,17 +74,45 @@ def warpgroup() -> jax.Array:
     return lax.axis_index(_WARPGROUP_AXIS)
 
 
-def swizzled(shape: Sequence[int], dtype: DTypeLike, *, widest: int = 128) -> Any:
-    """Shared memory whose last two axes are laid out as `wgmma` reads them.
+def loop_start(loaded: jax.Array) -> jax.Array:
+    """A loaded number that may start a loop's counter or carry.
 
-    The swizzle is the `widest` number of bytes that divides a row: 128, 64 or 32.
+    In `shard_map`, jax 0.11.2 types it as varying over the mesh, but not what is computed from it.
     """
-    bits = 8 * jnp.dtype(dtype).itemsize if dtype not in (jnp.int4, jnp.uint4) else 4
-    row_bytes = shape[-1] * bits // 8
-    swizzle = next(size for size in (128, 64, 32) if size <= widest and row_bytes % size == 0)
-    tiling = plgpu.TilingTransform((8, 8 * swizzle // bits))  # type: ignore[abstract]
+    return loaded + 0
+
+
+def swizzled(shape: Sequence[int], dtype: DTypeLike, *, widest: int = 128) -> Any:
+    """Shared memory whose last two axes are laid out as `wgmma` and `ldmatrix` read them."""
+    swizzle = swizzle_of(shape[-1], dtype, widest)
+    tiling = plgpu.TilingTransform((8, 8 * swizzle // _bits(dtype)))  # type: ignore[abstract]
     transforms = tiling, plgpu.SwizzleTransform(swizzle)  # type: ignore[abstract]
     return plgpu.SMEM(tuple(shape), dtype, transforms=transforms)
+
+
+def swizzle_of(width: int, dtype: DTypeLike, widest: int = 128) -> int:
+    """The `widest` number of bytes that divides a row: 128, 64 or 32."""
+    row_bytes = width * _bits(dtype) // 8
+    return next(size for size in (128, 64, 32) if size <= widest and row_bytes % size == 0)
+
+
+def layout_in_runs(width: int, run: int) -> Any:
+    """Neighbouring threads hold neighbouring runs of a row, in pieces of so many columns."""
+    rows = THREADS * run // width
+    tiling = plgpu.Tiling(((rows, width), (rows // 4, width), (run,)))
+    return plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)
+
+
+def _bits(dtype: DTypeLike) -> int:
+    return 8 * jnp.dtype(dtype).itemsize if dtype not in (jnp.int4, jnp.uint4) else 4
+
+
+def store_unchecked(ref: Any, value: jax.Array) -> None:
+    """A store with bank conflicts or half sectors, which newer jax has to be told to allow."""
+    if compat.REFUSES_SLOW_STORES:
+        plgpu.store(ref, value, optimized=False)
+    else:
+        ref[...] = value
 
 
 def require_interpreter(warpgroups: int) -> None:
@@ -90,7 +120,7 @@ def require_interpreter(warpgroups: int) -> None:
 
     A warpgroup that waits at a barrier can hold one of the threads that XLA computes on.
     """
-    if jax.__version_info__ < (0, 12):
+    if not compat.HAS_INTERPRETERS:
         raise NotImplementedError(f"interpreting this kernel needs jax 0.12, not {jax.__version__}")
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     asked = os.environ.get("PJRT_NPROC") or os.environ.get("NPROC") or ""

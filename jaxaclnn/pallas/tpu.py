@@ -7,7 +7,7 @@ import jax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from jaxaclnn.transforms import vary, varying_axes
+from jaxaclnn.core.transforms import vary, varying_axes
 
 
 def launch(

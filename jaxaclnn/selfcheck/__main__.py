@@ -2,10 +2,15 @@
 
 import argparse
 import sys
+import time
 from collections.abc import Sequence
 
-from jaxaclnn.selfcheck import check
+import jax
+
+from jaxaclnn.dispatch.backends import INTERPRET
+from jaxaclnn.selfcheck import check, timing
 from jaxaclnn.selfcheck.cases import cases
+from jaxaclnn.selfcheck.races import Race, races
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -15,32 +20,56 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--interpret", action="store_true", help="also run the TPU and GPU kernels' interpreters"
     )
+    parser.add_argument(
+        "--time", action="store_true", help="also time each back end beside JAX's alternative"
+    )
     options = parser.parse_args(argv)
-    chosen = [case for case in cases() if options.only.lower() in case.name.lower()]
-    if not chosen:
-        parser.error(f"no case holds {options.only!r}: {'; '.join(x.name for x in cases())}")
+    every_race, text = races(jax.default_backend()) if options.time else [], options.only.lower()
+    chosen = [case for case in cases() if text in case.name.lower()]
+    timed = [race for race in every_race if text in race.name.lower()]
+    if not chosen and not timed:
+        names = [case.name for case in cases()] + [race.name for race in every_race]
+        parser.error(f"no case holds {options.only!r}: {'; '.join(names)}")
 
     print("Versions:", ", ".join(f"{name} {x}" for name, x in check.versions().items()))
     print("Devices:", ", ".join(check.devices()), end="\n\n")
     backends = check.backends(options.interpret)
-    _header(("back end", 20), ("state", 11))
-    for name, why_not in backends.items():
-        _line(f"{name:20}", f"unavailable: {why_not}" if why_not else "available  ")
+    _header(("back end", 23), ("state", 11))
+    for name, reason in backends.items():
+        _line(f"{name:23}", f"unavailable: {reason}" if reason else "available  ")
 
     print("\nErrors are shares of the reference's largest magnitude.\n")
     figures = (("forward", 8), ("backward", 8), ("limit", 8))
-    _header(("case", 40), ("back end", 20), *figures, ("result", 8))
+    _header(("case", 40), ("back end", 23), *figures, ("result", 8))
     rows = []
     for case in chosen:
-        for row in check.compare(case, [name for name, why_not in backends.items() if not why_not]):
+        for row in check.compare(case, [name for name, reason in backends.items() if not reason]):
             rows.append(row)
             errors = (row.forward, row.backward, case.tolerance)
             cells = (f"{'-' if x is None else format(x, '.1e'):8}" for x in errors)
             result = f"{row.verdict}: {row.detail}" if row.detail else f"{row.verdict:8}"
-            _line(f"{case.name:40}", f"{row.backend:20}", *cells, result)
+            _line(f"{case.name:40}", f"{row.backend:23}", *cells, result)
     agree, failed = sum(x.verdict == "ok" for x in rows), sum(x.failed for x in rows)
     print(f"\n{agree} agree, {len(rows) - agree - failed} refused, {failed} failed")
+    if timed:
+        real = [name for name, why in backends.items() if not why and not name.endswith(INTERPRET)]
+        failed += _time(timed, real)
     return int(failed > 0)
+
+
+def _time(timed: Sequence[Race], backends: Sequence[str]) -> int:
+    """Returns how many entrants failed."""
+    print("\nMedian times of a call. Speed is over that of JAX's alternative, which comes first.\n")
+    _header(("call", 40), ("entrant", 28), ("ms", 9), ("speed", 7), ("result", 8))
+    failed, deadline = 0, time.monotonic() + timing.SECONDS
+    for race in timed:
+        for lap in timing.laps(race, backends, deadline):
+            failed += lap.failed
+            taken = "-" if lap.seconds is None else f"{lap.seconds * 1e3:.3f}"
+            speed = "-" if lap.speedup is None else f"{lap.speedup:.2f}x"
+            result = f"{lap.verdict}: {lap.detail}" if lap.detail else f"{lap.verdict:8}"
+            _line(f"{race.name:40}", f"{lap.entrant:28}", f"{taken:>9}", f"{speed:>7}", result)
+    return failed
 
 
 def _header(*columns: tuple[str, int]) -> None:

@@ -11,13 +11,16 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxaclnn import ascend, chips, dispatch
+from jaxaclnn import ascend, precompile
+from jaxaclnn.dispatch import chips
+from jaxaclnn.pallas import hardware
 from jaxaclnn.selfcheck.cases import Case
 
 # Distributions worth naming in a bug report: jax, its plugins, and ours.
 _RELEVANT = re.compile(
     r"(?i)jax|jaxlib|jaxaclnn|jax[-_].*(pjrt|plugin)|libtpu.*|ml[-_]dtypes|numpy"
 )
+_REFUSAL = re.compile(r"cannot run on '\w+': (.*)|(\w+ has no '\w+' back end)")
 
 
 class Row(NamedTuple):
@@ -49,18 +52,32 @@ def devices() -> list[str]:
 def backends(interpret: bool) -> dict[str, str | None]:
     """Each back end, with the reason if it cannot run on the default device."""
     chip = chips.traced_for()
-    found = {
-        name: dispatch.kernel_obstacle(name, chip) for name in ("xla", "pallas_tpu", "pallas_gpu")
+    found: dict[str, str | None] = {
+        "xla": None,
+        "cpu": _cpu_refusal(chip),
+        "pallas_tpu": hardware.TPU.refusal(chip),
+        "pallas_gpu": hardware.HOPPER.refusal(chip),
+        "pallas_ampere": hardware.AMPERE.refusal(chip),
     }
+    if hardware.AMPERE.serves(chip):
+        found["pallas_gpu"] = f"on {chip.kind} it is another name for pallas_ampere"
     if interpret:
-        found["pallas_tpu_interpret"] = dispatch.kernel_obstacle("pallas_tpu", chips.V5E)
-        found["pallas_gpu_interpret"] = dispatch.kernel_obstacle("pallas_gpu", chips.H100)
+        found["pallas_tpu_interpret"] = hardware.TPU.refusal(chips.V5E)
+        found["pallas_gpu_interpret"] = hardware.HOPPER.refusal(chips.H100)
+        found["pallas_ampere_interpret"] = hardware.AMPERE.refusal(chips.A100)
     # With some operators present, a case that needs another is refused with its own reason.
     reasons = list(ascend.obstacles().values())
     found["ascend"] = reasons[0] if all(reasons) else None
     if found["ascend"] is None and not chip.is_ascend:
         found["ascend"] = f"the default device is {chip.kind}"
     return found
+
+
+def _cpu_refusal(chip: chips.Chip) -> str | None:
+    if not chip.is_cpu:
+        return f"the default device is {chip.kind}"
+    reasons = list(precompile.load().values())
+    return reasons[0] if all(reasons) else None
 
 
 def compare(case: Case, names: Sequence[str]) -> Iterator[Row]:
@@ -79,16 +96,20 @@ def compare(case: Case, names: Sequence[str]) -> Iterator[Row]:
         try:
             got = results(name)
         except Exception as error:  # a fault in one back end must not hide the others' results
-            # A compiler raises NotImplementedError too, and that is a fault.
-            refusal = re.search(r"cannot run on '\w+': (.*)", str(error))
-            if refusal and isinstance(error, NotImplementedError):
-                yield Row(case, name, "refused", detail=refusal[1])
-            else:
-                yield Row(case, name, "ERROR", detail=_summary(error))
+            verdict, detail = verdict_on(error)
+            yield Row(case, name, verdict, detail=detail)
             continue
         errors = [None if b is None else _error(a, b) for a, b in zip(got, wanted, strict=True)]
         close = all(x is None or x <= case.tolerance for x in errors)
         yield Row(case, name, "ok" if close else "MISMATCH", errors[0], errors[1])
+
+
+def verdict_on(error: Exception) -> tuple[str, str]:
+    """With its reason. A compiler raises NotImplementedError too, and that is a fault."""
+    refusal = _REFUSAL.search(str(error))
+    if refusal and isinstance(error, NotImplementedError):
+        return "refused", refusal[1] or refusal[2]
+    return "ERROR", _summary(error)
 
 
 def _reference_device() -> Any:

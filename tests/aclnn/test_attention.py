@@ -11,13 +11,12 @@ from hypothesis import strategies as st
 from jaxaclnn import aclnn
 from jaxaclnn.aclnn import flash_attention_unpadding_score_grad_v2 as backward
 from jaxaclnn.aclnn import flash_attention_varlen_score_v2 as forward
-from jaxaclnn.attention import tables
+from jaxaclnn.attention.formula import tables
 from jaxaclnn.attention.problem import Pairs, Problem
 from tests.aclnn.attention_oracle import vendor
 from tests.attention.harness import (
-    KERNELS,
+    BACKENDS,
     SMALL_TILES,
-    WITH_TABLES,
     column,
     each_backend,
     each_backend_with_tables,
@@ -90,7 +89,7 @@ MODES = {
 
 
 def covered(cases, with_tables, **marks):
-    """Each case on each back end, leaving the kernels out of those `with_tables`."""
+    """Each case on each back end, but those `with_tables` only where tables are taken."""
     return [
         pytest.param(
             *backend.values,
@@ -99,7 +98,8 @@ def covered(cases, with_tables, **marks):
             marks=[*backend.marks, *marks.get(case, [])],
         )
         for case in cases
-        for backend in WITH_TABLES + ([] if case in with_tables else KERNELS)
+        for backend in BACKENDS
+        if traits(*backend.values).tables or case not in with_tables
     ]
 
 
@@ -118,7 +118,7 @@ def test_sparse_modes_with_traced_lengths(backend, mode, lengths, seed):
     tail = (0, 3 - len(sq))
     traced = {name: np.pad(totals, tail) for name, totals in ends(sq, skv).items()}
     traced["prefix"] = np.pad(rng.integers(np.maximum(skv - sq, 0), skv + 1), tail)
-    dense = {0: (1, 1, 9, 9), 1: (28, 31), 5: (3, 4, 9, 9)}
+    dense = {0: (1, 1, *on.longer((9, 9))), 1: on.longer((28, 31)), 5: (3, 4, *on.longer((9, 9)))}
     traced["atten_mask"] = PREFIX if mode == 6 else TRIANGLE
     if mode in dense:
         traced["atten_mask"] = rng.random(dense[mode]) < 0.4
@@ -152,7 +152,7 @@ PACKED = [pytest.mark.beyond_ascend("compressed table")]
         ("per_key", "full", "table"),
         per_key=PACKED,
         full=PACKED,
-        cut=[pytest.mark.sampled_on_ascend],
+        cut=[pytest.mark.sampled("ascend")],
     ),
 )
 def test_forms_of_bias_mask_and_dropout(backend, form, rng):
@@ -164,7 +164,7 @@ def test_forms_with_traced_arrays(form, rng):
     check_form(SMALL_TILES, form, rng, traced=True)
 
 
-def check_form(backend, form, rng, traced):
+def draw_form(backend, form, rng):
     lengths, options = FORMS[form]
     makers = {
         "real_shift": lambda shape: rng.standard_normal(shape, "f4"),
@@ -173,7 +173,11 @@ def check_form(backend, form, rng, traced):
     }
     options = {k: makers[k](x) if isinstance(x, tuple) else x for k, x in options.items()}
     options |= ends(*lengths) | {"scale_value": 0.4, "keep_prob": 0.6}
-    arrays = traits(backend).draw(rng, *lengths, rows=(17, 20))
+    return traits(backend).draw(rng, *lengths, rows=(17, 20)), options
+
+
+def check_form(backend, form, rng, traced):
+    arrays, options = draw_form(backend, form, rng)
     dynamic = {k: x for k, x in options.items() if traced and not np.isscalar(x)}
     static = {k: x for k, x in options.items() if k not in dynamic}
     got = jax.jit(functools.partial(both_ways, backend, **static))(arrays, dynamic)
@@ -257,7 +261,7 @@ def test_worked_numbers(backend, options, sums, out):
         options = options | {"real_shift": DISTANCE.astype(on.dtype)}
     call = functools.partial(forward, *on.cast(ONES, KEYS, VALUES), **EXAMPLE, **options)
     if not on.tables and options and options.get("pse_type", 1) < 2:
-        with pytest.raises(NotImplementedError, match="the kernel reads no"):
+        with pytest.raises(NotImplementedError, match=r"it takes no (dense mask|bias|drop mask)"):
             call(implementation=backend)
         return
     result = call(implementation=backend)

@@ -8,15 +8,13 @@ import pytest
 from jaxaclnn import aclnn
 from jaxaclnn.aclnn import grouped_matmul_finalize_routing as finalize
 from tests.ascend.harness import beyond
+from tests.backends import assert_transforms_on
 from tests.moe.harness import (
-    assert_transforms_on,
     each_backend,
     each_backend_and_transformation,
     each_kernel,
     on_any_routing,
-    sizes_for,
-    small_weights,
-    tolerance,
+    traits,
 )
 from tests.moe.oracle import experts_of_rows, pack
 from tests.support import assert_close, f64, refused
@@ -58,15 +56,15 @@ PLACEMENT = {"shared_input_weight": 0.5, "shared_input_offset": 1}
 
 @each_backend
 @pytest.mark.parametrize("groups", [1, beyond("G = 3", 3)])
-@pytest.mark.sampled_on_ascend
+@pytest.mark.sampled("ascend")
 def test_any_bias_has_its_literal_meaning(backend, groups):
     @on_any_routing(backend)
     def _(sizes, rng):
-        arrays, want = draw(rng, sizes, *sizes_for(backend), groups, 35, backend)
+        arrays, want = draw(rng, sizes, *traits(backend).sizes, groups, 35, backend)
         assert_close(
             finalize(**arrays, **PLACEMENT, output_bs=35, implementation=backend),
             want,
-            tolerance(backend),
+            traits(backend).tolerance,
         )
 
 
@@ -74,7 +72,7 @@ def test_any_bias_has_its_literal_meaning(backend, groups):
 @pytest.mark.sampled
 def test_each_of_many_experts_gets_its_own_bias(backend, rng):
     sizes = [0, 37, 0, 0, 0, 0, 0, 0, 0, 30, 2]
-    arrays, want = draw(rng, sizes, 75, 192, sizes_for(backend).n, 3, tokens=9)
+    arrays, want = draw(rng, sizes, 75, 192, traits(backend).sizes.n, 3, tokens=9)
     assert_close(finalize(**arrays, **PLACEMENT, output_bs=9, implementation=backend), want)
 
 
@@ -89,11 +87,10 @@ def test_transformations(backend, transformation, rng):
         arrays = arrays | {"w": arrays["w"].astype("i4")}  # the x64 harness widens every integer
         return finalize(**arrays, **PLACEMENT, output_bs=4, implementation=backend)
 
-    shape = small_weights(backend, 64, 8, 2)
+    shape = traits(backend).small_weights(64, 8, 2)
     cases = [draw(rng, sizes, 9, *shape, 4, backend) for sizes in ([2, 5], [9, 0])]
-    assert_transforms_on(
-        backend, transformation, call, [(a,) for a, _ in cases], [y for _, y in cases]
-    )
+    examples, wanted = [(a,) for a, _ in cases], [y for _, y in cases]
+    assert_transforms_on(backend, transformation, call, examples, wanted, traits(backend).tolerance)
 
 
 def columns(*values):

@@ -8,7 +8,8 @@ import pytest
 from jaxaclnn import aclnn
 from jaxaclnn.aclnn import quant_batch_matmul_inplace_add as inplace_add
 from tests.mx import oracle
-from tests.mx.oracle import E4M3, E5M2, each_backend, sizes
+from tests.mx.harness import each_backend, traits
+from tests.mx.oracle import E4M3, E5M2
 from tests.support import refused
 
 
@@ -30,7 +31,7 @@ from tests.support import refused
         (16, (1, 1), [[[255, 127], [127, 255]]], [[[127, 255]]], 0, [np.nan, 16]),
     ],
 )
-@pytest.mark.sampled_on_ascend
+@pytest.mark.sampled("ascend")
 def test_worked_examples(backend, k, values, x1_scale, x2_scale, y, want):
     x1, x2 = np.full((k, len(want)), values[0], E4M3), np.full((k, 1), values[1], E5M2)
     scales = np.uint8(x1_scale), np.uint8(x2_scale).view(jnp.float8_e8m0fnu)
@@ -41,7 +42,7 @@ def test_worked_examples(backend, k, values, x1_scale, x2_scale, y, want):
 @each_backend
 @pytest.mark.parametrize("k", [16, 70, 128])
 def test_quantized_data_into_a_donated_buffer(backend, k, rng):
-    k, m, n = sizes(backend, k, 33, 40)
+    k, m, n = traits(backend).longer(k, 33, 40)
     lhs, rhs = (oracle.quantize(rng.standard_normal((k, columns)) ** 5) for columns in (m, n))
     scales = [aclnn.paired_scales(x) for x in (lhs, rhs)]
     last_slot = np.asarray(scales[0]).view("u1")[-1, :, 1]

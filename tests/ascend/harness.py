@@ -11,18 +11,16 @@ from pathlib import Path
 
 import jax
 import pytest
-from jax._src import xla_bridge
-from jax._src.export import _export
-from jax._src.interpreters import mlir
 
 from jaxaclnn.ascend import plugin
+from tests import compat
 
 SOURCES = sorted(Path(__file__).with_name("standin").iterdir())
 LIBRARIES = ("libascendcl.so", "libnnopbase.so", "libopapi.so")
 COMPILER = shlex.split(os.environ.get("CXX", "c++"))
 
 # Joins a shared suite. `@pytest.mark.beyond_ascend(reason)` says that a case must be refused there.
-ASCEND = pytest.param("ascend", id="ascend", marks=pytest.mark.ascend)
+ASCEND = pytest.param("ascend", id="ascend", marks=pytest.mark.stand_in("ascend"))
 
 
 def beyond(reason, *values):
@@ -31,8 +29,8 @@ def beyond(reason, *values):
 
 
 def with_samples(values, *sampled):
-    """A test's parameters, of which `sampled` run on Ascend without --all-kernels too."""
-    return [pytest.param(x, marks=[pytest.mark.sampled_on_ascend] * (x in sampled)) for x in values]
+    """A test's parameters, of which `sampled` are in every sample on Ascend."""
+    return [pytest.param(x, marks=[pytest.mark.sampled("ascend")] * (x in sampled)) for x in values]
 
 
 # Part of jit's cache key, so that neither platform is handed the other's programs.
@@ -82,15 +80,16 @@ class Standin:
 
 @contextlib.contextmanager
 def ascend_device(cann, cache, *, lowers_for="ascend", world="standin"):
-    """Reaches into JAX's private state, as only a real plugin could do otherwise."""
     client = jax.devices("cpu")[0].client
     with pytest.MonkeyPatch.context() as patch, _world(world):
-        patch.setitem(xla_bridge._backends, "ascend", client)
-        patch.setattr(type(client), "_raw_platform", property(lambda _: lowers_for))
-        patch.setattr(mlir, "_platforms_with_donation", [*mlir._platforms_with_donation, "ascend"])
+        compat.add_platform(patch, "ascend", client, lowers_for)
         patch.setenv("JAXACLNN_CANN_LIBRARY_DIR", str(cann))
         patch.setenv("JAXACLNN_CACHE_DIR", str(cache))
-        yield patch
+        patch.setenv("JAXACLNN_DISABLE", "cpu")  # the device is a CPU underneath
+        try:
+            yield patch
+        finally:
+            compat.forget_platforms()
 
 
 @contextlib.contextmanager
@@ -110,9 +109,7 @@ def watched(cann, cache):
     with ascend_device(cann, cache) as patch, _quick_compiles():
         assert not any(plugin.obstacles().values()), plugin.obstacles()
         # The shared suites export with the default options.
-        patch.setattr(_export, "default_export_platform", lambda: "ascend")
-        stable = {*_export._CUSTOM_CALL_TARGETS_GUARANTEED_STABLE, *plugin.OPERATORS}
-        patch.setattr(_export, "_CUSTOM_CALL_TARGETS_GUARANTEED_STABLE", stable)
+        compat.export_by_default(patch, "ascend", plugin.OPERATORS)
         standin = Standin(cann / LIBRARIES[0])
         standin.calls()
         try:

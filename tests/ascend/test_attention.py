@@ -15,7 +15,7 @@ from tests.attention.harness import expected, run
 from tests.attention.oracle import draw, offsets
 from tests.support import assert_trees_close, mesh
 
-pytestmark = pytest.mark.ascend
+pytestmark = pytest.mark.stand_in("ascend")
 LENGTHS = st.lists(st.sampled_from([0, 1, 2, 5, 5, 9]), min_size=4, max_size=4)
 SLOPES = np.linspace(0.1, 0.9, 16, dtype="f4").reshape(4, 4)
 MASKS = np.random.default_rng(0).random((4, 4, 10, 11)) < 0.7
@@ -111,3 +111,21 @@ def test_traced_lengths_past_a_mask_are_cut_to_it(rng):
     arrays, mask = draw(rng, [12]), MASKS[:1, :1]
     want = oracle.native(*arrays, [0, 10], [0, 11], mask=mask)
     assert_trees_close(run("ascend", *arrays, [0, 12], mask=mask), expected(want))
+
+
+@pytest.mark.sampled
+def test_the_backward_operator_gets_a_packed_mask_a_sequence_at_a_time(standin, rng):
+    arrays, ends = draw(rng, [3, 5]), np.int32([3, 8])
+    traced = {"actual_seq_qlen": ends, "actual_seq_kvlen": ends, "atten_mask": ~MASKS[0, 0, :8, :8]}
+    for extra, calls in (({}, 3), ({"drop_mask": rng.integers(0, 256, 99, "u1")}, 1)):
+        static = {"keep_prob": 0.7} if extra else {}
+        got = as_cann(tuple(static.items()), *arrays, traced | extra)
+        want = vendor(*arrays, **static, **traced, **extra)
+        assert_trees_close(got, (want.out, want.dq, want.dk, want.dv))
+        assert len(standin.calls()) == calls
+
+
+@pytest.mark.sampled
+def test_a_window_of_one_key_has_gradients(rng):
+    call, options = (*draw(rng, [3, 5]), [0, 3, 8]), {"local_window_size": (0, 0)}
+    assert_trees_close(run("ascend", *call, **options), expected(oracle.native(*call, **options)))

@@ -16,6 +16,8 @@ from tests.ascend.harness import ascend_device, forget
 from tests.ascend.programs import PROGRAMS, attention, grouped_matmul, mx_matmul
 from tests.support import assert_same_bits, assert_trees_close
 
+pytestmark = [pytest.mark.stand_in, pytest.mark.sampled]
+
 ACC = PROGRAMS["mx_matmul"][1]
 TARGETS = {
     "attention": {plugin.ATTENTION, plugin.ATTENTION_GRAD},
@@ -36,6 +38,7 @@ def untouched(monkeypatch):
         pytest.fail("the Ascend back end was set up")
 
     forget()
+    monkeypatch.setenv("JAXACLNN_DISABLE", "cpu")  # those kernels are built and called alike
     for module, name in ((build, "library"), (subprocess, "run"), (plugin, "_register")):
         monkeypatch.setattr(module, name, touched)
 

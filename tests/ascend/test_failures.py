@@ -9,12 +9,14 @@ from pathlib import Path
 
 import jax
 import pytest
-from jaxlib import xla_client
 
 from jaxaclnn import ascend, explain
 from jaxaclnn.ascend import build, plugin
+from tests import compat
 from tests.ascend.harness import COMPILER, LIBRARIES, Standin, ascend_device, build_standin, forget
 from tests.ascend.programs import PROGRAMS, errors_of_each_step, mx_matmul
+
+pytestmark = [pytest.mark.stand_in, pytest.mark.sampled]
 
 ROOT = Path(__file__).parents[2]
 ACC = PROGRAMS["mx_matmul"][1]
@@ -71,22 +73,56 @@ def test_a_missing_symbol_costs_only_its_operator(broken, cann, tmp_path):
     (tmp_path / "libopapi_nn.so").write_bytes(code.replace(MX.encode(), MX.upper().encode()))
     broken.setenv("JAXACLNN_CANN_LIBRARY_DIR", str(tmp_path))
     assert_unavailable(f"the symbol {MX}GetWorkspaceSize is in no CANN library")
-    assert [name for name, why_not in ascend.obstacles().items() if why_not] == [MX]
+    assert [name for name, reason in ascend.obstacles().items() if reason] == [MX]
 
 
 def test_a_custom_build_takes_precedence(broken, cann, tmp_path):
     for name in ("libopapi.so", "libcust_opapi.so"):
         shutil.copy(cann / LIBRARIES[0], tmp_path / name)
     broken.setenv("JAXACLNN_CANN_LIBRARY_DIR", str(tmp_path))
-    assert plugin.obstacle(plugin.MX_MATMUL) is None
+    assert plugin.refusal(plugin.MX_MATMUL) is None
     assert Standin(tmp_path / "libcust_opapi.so").calls() == [MX]
     assert Standin(tmp_path / "libopapi.so").calls() == []
 
 
-def test_a_chip_that_has_the_symbol_but_cannot_run_it(broken, cann):
-    # The echo takes five steps and the descriptors five more.
-    Standin(cann / LIBRARIES[0]).fail_at(11)
-    assert_unavailable(f"the probe failed: .*{MX}GetWorkspaceSize failed with status 561002")
+@pytest.mark.parametrize("variable", ["ASCEND_CUSTOM_OPP_PATH", "ASCEND_OPP_PATH"])
+def test_packages_of_custom_operators_come_first_in_their_order(broken, cann, tmp_path, variable):
+    packages = [tmp_path / "vendors" / name for name in ("absent", "second", "first")]
+    libraries = [package / "op_api/lib/libcust_opapi.so" for package in packages[1:]]
+    for library in libraries:
+        library.parent.mkdir(parents=True)
+        shutil.copy(cann / LIBRARIES[0], library)
+    (tmp_path / "vendors/config.ini").write_bytes(b"load_priority=absent,second,first\r\n")
+    listed = ":".join(map(str, packages))
+    broken.setenv(variable, listed if "CUSTOM" in variable else str(tmp_path))
+    assert plugin.refusal(plugin.MX_MATMUL) is None
+    assert [Standin(library).calls() for library in libraries] == [[MX], []]
+
+
+@pytest.mark.parametrize("target", plugin.OPERATORS)
+def test_a_chip_that_has_the_symbol_but_cannot_run_it(broken, cann, target):
+    standin, planning = Standin(cann / LIBRARIES[0]), f"{plugin.OPERATORS[target]}GetWorkspaceSize"
+    reasons = []
+    for step in range(1, 40):
+        forget()
+        standin.fail_at(step)
+        reasons.append(plugin.refusal(target))
+        standin.fail_at(0)
+        if reasons[-1] is None or f"{planning} failed with status 561002" in reasons[-1]:
+            break
+    assert re.search(f"the probe failed: .*{planning} failed", reasons[-1] or ""), reasons
+
+
+def test_huaweis_plugin_is_recognised_and_the_probe_decides(cann, monkeypatch, ascend_cache):
+    """It compiles a custom call to nothing."""
+    compat.add_platform(monkeypatch, "npu", jax.devices("cpu")[0].client, "npu")
+    monkeypatch.setenv("JAXACLNN_CANN_LIBRARY_DIR", str(cann))
+    monkeypatch.setenv("JAXACLNN_CACHE_DIR", str(ascend_cache))
+    monkeypatch.setattr(jax.ffi, "ffi_call", lambda *_, **__: lambda x, **__: [0 * x])
+    forget()
+    reasons = ascend.obstacles()
+    forget()
+    assert all("did not run a custom call" in reason for reason in reasons.values())
 
 
 def test_a_missing_compiler(broken, tmp_path):
@@ -95,10 +131,10 @@ def test_a_missing_compiler(broken, tmp_path):
     assert_unavailable("there is no C.. compiler 'no-such-compiler'")
 
 
-def test_a_cached_file_that_does_not_load(broken, tmp_path):
+def test_a_damaged_library(broken, tmp_path):
     (tmp_path / build.library().name).write_text("not a library")
     broken.setenv("JAXACLNN_CACHE_DIR", str(tmp_path))
-    assert_unavailable("the handlers do not load")
+    assert_unavailable("the cached library .* is damaged")
 
 
 def without_targets(patch):
@@ -114,13 +150,12 @@ def test_a_registration_that_did_nothing_fails_the_probe(broken):
 
 def test_a_plugin_that_takes_no_handlers_must_have_them_compiled_in(broken):
     """The public plugin's hook has the wrong arity."""
-    assert plugin.obstacle(plugin.MX_MATMUL) is None
+    assert plugin.refusal(plugin.MX_MATMUL) is None
     register = plugin._register.__wrapped__
-    broken.setitem(xla_client._custom_callback_handler, "ASCEND", lambda name, function: None)
-    broken.setattr(xla_client, "_custom_callback", {})
+    compat.offer_handlers_to(broken, "ASCEND", lambda name, function: None)
     broken.setattr(plugin, "_register", lambda path, platform: register(path, "ASCEND"))
     forget()
-    assert plugin.obstacle(plugin.MX_MATMUL) is None
+    assert plugin.refusal(plugin.MX_MATMUL) is None
     forget()
     without_targets(broken)
     assert_unavailable("the plugin refuses outside handlers .TypeError.*, and the probe failed")
@@ -129,8 +164,7 @@ def test_a_plugin_that_takes_no_handlers_must_have_them_compiled_in(broken):
 def test_a_real_plugin_is_offered_the_handlers_that_take_a_stream(broken):
     offered = {}
     hook = lambda name, capsule, *_: offered.update({name: capsule})  # noqa: E731
-    broken.setitem(xla_client._custom_callback_handler, "ASCEND", hook)
-    broken.setattr(xla_client, "_custom_callback", {})
+    compat.offer_handlers_to(broken, "ASCEND", hook)
     plugin._register.__wrapped__(str(build.library()), "ASCEND")
     assert set(offered) == {*plugin.OPERATORS, "jaxaclnn_probe"}
     jax.ffi.register_ffi_target("wants_a_stream", offered["jaxaclnn_probe"])

@@ -7,28 +7,29 @@ import jax
 import numpy as np
 import pytest
 
-from jaxaclnn import AttentionTiles, GpuAttentionTiles, TpuAttentionTiles, varlen_attention
+from jaxaclnn import (
+    AmpereAttentionTiles,
+    AttentionTiles,
+    GpuAttentionTiles,
+    TpuAttentionTiles,
+    varlen_attention,
+)
 from tests.ascend.harness import ASCEND
 from tests.attention import oracle
-from tests.backends import kernel_params
-from tests.pallas import interpreter
+from tests.backends import cpu_params, each, each_with_transformation, is_for_gpu, kernel_params
 from tests.support import assert_trees_close
-
-interpreter.speed_up()
 
 SMALL_TILES = AttentionTiles(((8, 8), (3, 5)), overhead=1)
 
-WITH_TABLES = [
+BACKENDS = [
     pytest.param(SMALL_TILES, id="xla"),
     pytest.param("reference", id="reference"),
+    *cpu_params(),
     ASCEND,
+    *kernel_params("tpu", TpuAttentionTiles((128, 128), (128, 128))),
+    *kernel_params("gpu", GpuAttentionTiles(128, 128, 64, stages=2, blocks=2)),
+    *kernel_params("ampere", AmpereAttentionTiles((128, 64), (128, 64), (64, 64))),
 ]
-KERNELS = kernel_params("tpu", TpuAttentionTiles((128, 128), (128, 128)))
-KERNELS += kernel_params("gpu", GpuAttentionTiles(128, 128, 64, stages=2, blocks=2))
-
-# A new back end joins the whole suite by joining one of those lists.
-each_backend = pytest.mark.parametrize("backend", WITH_TABLES + KERNELS)
-each_backend_with_tables = pytest.mark.parametrize("backend", WITH_TABLES)
 
 
 class Traits(NamedTuple):
@@ -53,18 +54,25 @@ class Traits(NamedTuple):
 
     def assert_close(self, got, want):
         if not isinstance(got, tuple | list):
-            got, want = [got], [np.asarray(want)]
+            got, want = [got], [np.asanyarray(want)]
         assert_trees_close(got, want, self.tolerance)
 
 
 def traits(backend):
     if isinstance(backend, TpuAttentionTiles):
         return Traits(low_types=("bfloat16",), stretch=13, tables=False, largest_head=256)
-    if isinstance(backend, GpuAttentionTiles):
+    if is_for_gpu(backend):
         return Traits("float16", 2e-3, stretch=13, tables=False, largest_head=256)
+    if backend == "cpu":
+        return Traits(stretch=13)
     if backend == "ascend":
         return Traits(largest_head=768, dropout=0.0)
     return Traits()
+
+
+each_backend = each(BACKENDS)
+each_backend_and_transformation = each_with_transformation(BACKENDS, ("vmap", "shard_map"))
+each_backend_with_tables = each(BACKENDS, lambda backend: traits(backend).tables)
 
 
 @functools.cache
@@ -79,9 +87,13 @@ def _compiled(options):
     return jax.jit(step)
 
 
+def _is_traced(option):
+    return any(hasattr(leaf, "shape") for leaf in jax.tree.leaves(option))
+
+
 def run(backend, q, k, v, dy, *offsets, **options):
     """(out, lse, dq, dk, dv) with traced offsets, compiled once for each set of options."""
-    arrays = {name: x for name, x in options.items() if hasattr(x, "shape")}
+    arrays = {name: x for name, x in options.items() if _is_traced(x)}
     static = tuple((name, x) for name, x in options.items() if name not in arrays)
     step = _compiled((*static, ("implementation", backend)))
     return tuple(map(np.asarray, step(q, k, v, dy, tuple(map(np.asarray, offsets)), arrays)))

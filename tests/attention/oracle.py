@@ -1,10 +1,11 @@
 """Attention and its gradients in NumPy float64, one sequence and head at a time."""
 
+import functools
 from types import SimpleNamespace
 
 import numpy as np
 
-from tests.support import f64
+from tests.support import beside_plain, f64
 
 
 def offsets(lengths):
@@ -24,7 +25,21 @@ def draw(rng, q_lengths, kv_lengths=None, *, heads=(4, 2), widths=(8, 6), rows=N
     return one(0, widths[0]), one(1, widths[0]), one(1, widths[1]), one(0, widths[1])
 
 
-def attend(q, k, v, dy, cu_q, cu_kv, block, *, scale, cap=None, sinks=None, d_lse=None, low=None):
+def attend(q, *call, **options):
+    """The exact results. The output and the gradients carry the plain formula's yardstick."""
+    exact = _formula(q, *call, **options)
+    dtype = np.float32 if q.dtype == np.float64 else q.dtype
+    plain = functools.cache(lambda: _formula(q, *call, **options, low=dtype))
+    for name, times in (("out", 2), ("dq", 3), ("dk", 3), ("dv", 3)):
+        rounded = functools.partial(lambda name: getattr(plain(), name), name)
+        own = beside_plain(
+            getattr(exact, name), rounded, dtype, times=times, terms=exact.terms.get(name)
+        )
+        setattr(exact, name, own)
+    return exact
+
+
+def _formula(q, k, v, dy, cu_q, cu_kv, block, *, scale, cap=None, sinks=None, d_lse=None, low=None):
     """`block(b, n, i, j, d)` gives one head's (visible, added score, dropout factor).
 
     `low` is a type in which to keep every intermediate array, as the plain formula would.
@@ -34,6 +49,7 @@ def attend(q, k, v, dy, cu_q, cu_kv, block, *, scale, cap=None, sinks=None, d_ls
     heads, share = q.shape[1], q.shape[1] // k.shape[1]
     r = SimpleNamespace(out=np.zeros(dy.shape), d_scores={}, d_sinks=np.zeros(heads))
     r.dq, r.dk, r.dv = (np.zeros(x.shape) for x in (q, k, v))
+    r.terms = {"dq": np.zeros(q.shape), "dk": np.zeros(k.shape)}  # what is left with no signs
     r.max, r.sum = np.full(q.shape[:2], -np.inf), np.zeros(q.shape[:2])
     for b, n in np.ndindex(len(cu_q) - 1, heads):
         rows, keys = (slice(cu_q[b], cu_q[b + 1]), n), (slice(cu_kv[b], cu_kv[b + 1]), n // share)
@@ -55,6 +71,9 @@ def attend(q, k, v, dy, cu_q, cu_kv, block, *, scale, cap=None, sinks=None, d_ls
         r.d_sinks[n] += ds[:, -1].sum()
         r.dq[rows] = (ds[:, :-1] * slope) @ k[keys]
         r.dk[keys] += (ds[:, :-1] * slope).T @ q[rows]
+        unsigned = np.abs((p * dp)[:, :-1] * slope)
+        r.terms["dq"][rows] = unsigned @ np.abs(k[keys])
+        r.terms["dk"][keys] += unsigned.T @ np.abs(q[rows])
         r.dv[keys] += (p[:, :-1] * factor).T @ dy[rows]
     with np.errstate(divide="ignore"):
         r.lse = r.max + np.log(r.sum)
@@ -62,7 +81,7 @@ def attend(q, k, v, dy, cu_q, cu_kv, block, *, scale, cap=None, sinks=None, d_ls
     return r
 
 
-def native(q, k, v, dy, cu_q, cu_kv=None, *, d_lse=None, low=None, kept=None, **options):
+def native(q, k, v, dy, cu_q, cu_kv=None, *, d_lse=None, kept=None, **options):
     """`attend` with the options of `varlen_attention`; `kept[b, n]` holds the dropout bits."""
     get = options.get
 
@@ -79,6 +98,9 @@ def native(q, k, v, dy, cu_q, cu_kv=None, *, d_lse=None, low=None, kept=None, **
         if get("local_window_size") is not None:
             left, right = np.broadcast_to(get("local_window_size"), 2)
             visible &= (-left <= ahead) & (ahead <= right)
+        if get("key_ranges") is not None:
+            start, stop = (np.asarray(x)[cu_q[b] + i] for x in get("key_ranges"))
+            visible &= (start <= j) & (j < stop)
         if get("mask") is not None:
             visible &= entries(get("mask"), b, n, i, j) != 0
         if get("bias") is not None:
@@ -94,5 +116,4 @@ def native(q, k, v, dy, cu_q, cu_kv=None, *, d_lse=None, low=None, kept=None, **
         cap=get("logit_softcap"),
         sinks=get("sinks"),
         d_lse=d_lse,
-        low=low,
     )

@@ -1,5 +1,8 @@
 """Conversions among descriptions of a packed batch, and merging partial results."""
 
+import itertools
+import operator
+
 import jax
 import numpy as np
 import pytest
@@ -49,6 +52,36 @@ def test_round_trips(convert, lengths):
     )
 
 
+def test_documents_stay_apart():
+    for convert in (
+        jaxaclnn.positions_to_offsets,
+        jax.jit(jaxaclnn.positions_to_offsets, static_argnums=1),
+    ):
+        assert convert(np.int32([2, 3, 4, 2, 3]), 2).tolist() == [0, 3, 5]
+        assert convert(np.int32([7, 7, 9, -1]), 3).tolist() == [0, 1, 3, 3]
+    from_ids = jax.jit(jaxaclnn.segment_ids_to_offsets, static_argnums=1)
+    assert from_ids(np.int32([0, 0, 0, 1, 0, 1, 1, 1]), 4).tolist() == [0, 3, 4, 5, 8]
+    assert from_ids(np.int32([0, 0, -1, 0, -1]), 4).tolist() == [0, 2, 3, 4, 4]
+
+
+@pytest.mark.parametrize("count", [2, 7])
+@pytest.mark.parametrize(
+    ("name", "together"), [("segment_ids", operator.eq), ("positions", operator.lt)]
+)
+@given(values=st.lists(st.integers(-1, 3), min_size=7, max_size=7))
+def test_any_traced_values_keep_their_runs(name, together, count, values):
+    convert = jax.jit(getattr(jaxaclnn, f"{name}_to_offsets"), static_argnums=1)
+    offsets = convert(np.int32(values), count).tolist()
+    end = max((i + 1 for i, x in enumerate(values) if x >= 0), default=0)
+    cuts = [
+        i
+        for i, (a, b) in enumerate(itertools.pairwise(values[:end]), 1)
+        if (a < 0) != (b < 0) or (a >= 0 and not together(a, b))
+    ]
+    assert offsets == sorted(offsets)
+    assert sorted(set(offsets)) == sorted({0, *cuts, end})[: count + 1]
+
+
 @pytest.mark.parametrize(
     ("name", "function", "arguments"),
     [
@@ -60,6 +93,7 @@ def test_round_trips(convert, lengths):
         ("segment_ids", "segment_ids_to_offsets", ([0, -1, 1], 3)),
         ("segment_ids", "segment_ids_to_offsets", ([0, 3], 3)),
         ("positions", "positions_to_offsets", ([0, 0, 0], 2)),
+        ("positions", "positions_to_offsets", ([5, 6, 3], 1)),
         ("lengths", "pack", (np.ones((2, 3)), [1, 4])),
         ("lengths", "pack", (np.ones((2, 3)), [3, 3], 5)),
         ("padded", "pack", (np.int64([[2**32 + 5]]), [1])),

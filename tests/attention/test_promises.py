@@ -10,18 +10,19 @@ from jax import P
 from jax.experimental import checkify
 
 from jaxaclnn import ATTENTION_RESIDUALS, varlen_attention
-from tests.ascend.harness import beyond, with_samples
+from tests.ascend.harness import beyond
 from tests.attention import oracle
-from tests.attention.harness import SMALL_TILES, each_backend, expected, run, traits
-from tests.attention.oracle import offsets
-from tests.backends import is_interpreted, skip_what_an_interpreter_cannot
-from tests.support import (
-    TRANSFORMATIONS,
-    assert_same_bits,
-    assert_transforms,
-    mesh,
-    scratch_bytes,
+from tests.attention.harness import (
+    SMALL_TILES,
+    each_backend,
+    each_backend_and_transformation,
+    expected,
+    run,
+    traits,
 )
+from tests.attention.oracle import offsets
+from tests.backends import assert_transforms_on, cpu_params, is_interpreted
+from tests.support import assert_same_bits, f64, mesh, scratch_bytes
 
 CU = [0, 3, 8]
 
@@ -32,6 +33,7 @@ def checked(q, k, v, cu, backend):
 
 
 @each_backend
+@pytest.mark.promise(1)
 def test_one_compile_serves_all_lengths_and_dropout_keys(backend, rng):
     traces = []
 
@@ -54,7 +56,8 @@ def test_one_compile_serves_all_lengths_and_dropout_keys(backend, rng):
 
 
 @each_backend
-@pytest.mark.sampled_on_ascend
+@pytest.mark.sampled("ascend")
+@pytest.mark.promise(2, 3)
 def test_padding_is_inert_and_runs_repeat(backend, rng):
     arrays = traits(backend).draw(rng, [3, 5], rows=(12, 12))
     got = out, lse, *grads = run(backend, *arrays, CU, is_causal=True)
@@ -66,7 +69,8 @@ def test_padding_is_inert_and_runs_repeat(backend, rng):
 @each_backend
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
 @pytest.mark.parametrize("operand", range(4), ids=["query", "key", "value", "cotangent"])
-@pytest.mark.sampled_on_ascend
+@pytest.mark.sampled("ascend")
+@pytest.mark.promise(2)
 def test_a_bad_number_shows_where_it_is_seen_and_nowhere_else(backend, operand, bad, rng):
     arrays = traits(backend).draw(rng, [3, 5], rows=(12, 12))
     clean = run(backend, *arrays, CU, is_causal=True)
@@ -105,10 +109,9 @@ def test_empty_arrays(backend, rows, cu_q, cu_kv, rng):
     )
 
 
-@each_backend
-@pytest.mark.parametrize("transformation", with_samples(TRANSFORMATIONS, "vmap", "shard_map"))
+@each_backend_and_transformation
+@pytest.mark.promise(5)
 def test_transformations(backend, transformation, rng):
-    skip_what_an_interpreter_cannot(backend, transformation)
     options = {"is_causal": True, "alibi_slopes": np.linspace(0, 1, 4, dtype="f4")}
 
     def step(q, k, v, dy, cu):
@@ -123,7 +126,7 @@ def test_transformations(backend, transformation, rng):
     ]
     results = [oracle.native(*example, **options) for example in examples]
     wanted = [(r.out, r.dq, r.dk, r.dv) for r in results]
-    assert_transforms(transformation, step, examples, wanted, traits(backend).tolerance)
+    assert_transforms_on(backend, transformation, step, examples, wanted, traits(backend).tolerance)
 
 
 @each_backend
@@ -187,6 +190,7 @@ def test_replicated_keys_get_the_sum_of_all_shards_gradients(backend, rng):
         ([0, 3, 2**31 - 1], [0, 3, 12], "at most 12"),
     ],
 )
+@pytest.mark.promise(6, 7)
 def test_bad_traced_offsets_are_harmless_and_reported(backend, bad, harmless, complaint, rng):
     arrays = q, k, v, _ = traits(backend).draw(rng, [12])
     got = run(backend, *arrays, bad, is_causal=True)
@@ -218,26 +222,30 @@ def test_memory_is_linear_and_the_program_does_not_grow():
 
 
 @pytest.mark.slow
-def test_a_sequence_past_element_2_to_the_31_equals_itself_alone(rng):
+@pytest.mark.parametrize("backend", ["xla", *cpu_params()])
+def test_a_sequence_past_element_2_to_the_31_equals_itself_alone(backend, rng):
     last, k = (rng.standard_normal((512, n, 128)).astype(jnp.bfloat16) for n in (32, 1))
     large = jax.jit(lambda x: jnp.pad(x, ((2**19, 0), (0, 0), (0, 0))))(last)
     spread, only_last = np.arange(1026) * 512, [0] * 1025 + [512]
-    options = {"is_causal": True, "align": "top_left"}
+    options = {"is_causal": True, "align": "top_left", "implementation": backend}
 
     @jax.jit
     def as_queries(q, cu_q, cu_kv):
         out, pull_back = jax.vjp(
-            lambda q, k: varlen_attention(q, k, k, cu_q, cu_kv, **options), q, k
+            lambda q, k, v: varlen_attention(q, k, v, cu_q, cu_kv, **options), q, k, k
         )
-        dq, dk = pull_back(q)
-        return out[-512:], dq[-512:], dk
+        dq, dk, dv = pull_back(q)
+        return out[-512:], dq[-512:], jnp.stack([dk, dv])
 
     @jax.jit
     def as_keys(k, cu_q, cu_kv):
         return varlen_attention(last, k, k, cu_q, cu_kv, **options)
 
     alone = (last, [0, 512], [0, 512])
-    assert_same_bits(as_queries(large, spread, np.array(only_last)), as_queries(*alone))
+    got, want = as_queries(large, spread, np.array(only_last)), as_queries(*alone)
+    assert_same_bits(got[:2], want[:2])
+    # The CPU kernels cut a larger batch into larger jobs, whose sums may round the other way.
+    np.testing.assert_allclose(f64(got[2]), f64(want[2]), 2**-7 if backend == "cpu" else 0)
     assert_same_bits(as_keys(large, np.array(only_last), spread), as_keys(*alone))
 
 

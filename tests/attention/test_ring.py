@@ -11,13 +11,15 @@ from hypothesis import strategies as st
 from jax import P
 
 from jaxaclnn import AttentionTiles, ring_attention, varlen_attention
-from jaxaclnn.attention import xla
+from jaxaclnn.attention.xla import passes
 from tests.attention import oracle
-from tests.attention.harness import KERNELS, each_backend, expected, run, traits
+from tests.attention.harness import each_backend, expected, run, traits
 from tests.attention.oracle import draw, offsets
 from tests.attention.test_results import LENGTHS, MASKS
-from tests.backends import examples
-from tests.support import assert_same_bits, assert_trees_close, f64, mesh, refused
+from tests.backends import cpu_params, examples, is_pallas
+from tests.support import assert_same_bits, assert_trees_close, mesh, refused
+
+pytestmark = pytest.mark.extended
 
 TILES = AttentionTiles(((4, 4),))
 ROWS = P("tokens")
@@ -47,7 +49,7 @@ def zeros_for(q):
     return np.zeros(q.shape[:2], "f4")
 
 
-@pytest.mark.parametrize("backend", [TILES], ids=["xla"])
+@pytest.mark.parametrize("backend", [pytest.param(TILES, id="xla"), *cpu_params()])
 @pytest.mark.parametrize(
     ("mask", "devices"), [(mask, 3 + number % 2) for number, mask in enumerate(MASKS)]
 )
@@ -59,6 +61,30 @@ def test_range_masks_over_any_lengths(backend, mask, devices, q_lengths, kv_leng
     options = {name: tuple(x) if np.ndim(x) else x for name, x in MASKS[mask].items()}
     got = on_ring(devices, implementation=backend, **options)(*arrays, zeros_for(arrays[0]), cu, {})
     assert_trees_close(got, expected(oracle.native(*arrays, *cu, **MASKS[mask])))
+
+
+@pytest.mark.parametrize("prefix", [-(2**31), -1, 2**31 - 1])
+def test_a_bad_traced_prefix_does_not_wrap(prefix, rng):
+    q, k, v, dy = draw(rng, [12], [12], rows=(12, 12))
+
+    def attend(q, k, v, prefix):
+        options = {"is_causal": True, "prefix_lengths": prefix, "implementation": TILES}
+        return ring_attention(q, k, v, [0, 12], axis_name="tokens", **options)
+
+    specs = {"in_specs": (ROWS, ROWS, ROWS, P()), "out_specs": ROWS}
+    got = jax.jit(jax.shard_map(attend, mesh=mesh(tokens=3), **specs))(q, k, v, np.int32([prefix]))
+    want = oracle.native(q, k, v, dy, [0, 12], [0, 12], is_causal=prefix < 0)
+    assert_trees_close(got, want.out)
+
+
+def test_a_traced_window(rng):
+    arrays, cu = draw(rng, [17, 7]), offsets([17, 7])
+    step = on_ring(4, implementation=TILES)
+    for window in [(0, 0), (7, 2), (2**31 - 1, 1)]:
+        traced = {"local_window_size": np.int32(window)}
+        *got, _ = step(*arrays, zeros_for(arrays[0]), (cu,), traced)
+        want = expected(oracle.native(*arrays, cu, cu, local_window_size=window))
+        assert_trees_close(tuple(got), want[:5])
 
 
 @each_backend
@@ -85,7 +111,7 @@ def test_alibi_cap_sinks_and_dropout_equal_one_device(backend, rng):
     whole = functools.partial(varlen_attention, return_lse=True, dropout_key=key, **options)
     got = split(*call)
     on.assert_close(got, both_passes(functools.partial(whole, implementation="reference"), *call))
-    if backend not in [kernel.values[0] for kernel in KERNELS]:
+    if not is_pallas(backend):
         assert_same_bits(split(*call), got)
 
 
@@ -102,11 +128,7 @@ def test_nan_stays_in_its_sequence(rng):
 def test_bfloat16_is_as_good_as_the_plain_formula(rng):
     arrays, cu = draw(rng, [100, 28], widths=(32, 16), dtype=jnp.bfloat16), offsets([100, 28])
     got = on_ring(8, is_causal=True)(*arrays, zeros_for(arrays[0]), (cu,), {})
-    exact = expected(oracle.native(*arrays, cu, is_causal=True))
-    plain = expected(oracle.native(*arrays, cu, is_causal=True, low=jnp.bfloat16))
-    for part, allowed in ((0, 2), (2, 3), (3, 3), (4, 3)):
-        error = np.abs(f64(got[part]) - exact[part]).max()
-        assert error <= allowed * np.abs(plain[part] - exact[part]).max()
+    assert_trees_close(got, expected(oracle.native(*arrays, cu, is_causal=True)))
 
 
 def test_tokens_and_heads_on_two_axes_under_x64_and_remat(rng):
@@ -127,7 +149,7 @@ def test_tokens_and_heads_on_two_axes_under_x64_and_remat(rng):
 
 def test_causal_work_is_balanced_over_eight_devices(monkeypatch):
     tiles_of = collections.Counter()
-    for_each_key_tile = xla._for_each_key_tile
+    for_each_key_tile = passes._for_each_key_tile
 
     def counting(problem, operands, tiles, sequence, rows, body, carry):
         def counted(*arguments):
@@ -137,7 +159,7 @@ def test_causal_work_is_balanced_over_eight_devices(monkeypatch):
 
         return for_each_key_tile(problem, operands, tiles, sequence, rows, counted, carry)
 
-    monkeypatch.setattr(xla, "_for_each_key_tile", counting)
+    monkeypatch.setattr(passes, "_for_each_key_tile", counting)
     x, tiles = np.ones((256, 1, 4), "f4"), AttentionTiles(((8, 8),))
     jax.block_until_ready(
         on_ring(8, is_causal=True, implementation=tiles)(x, x, x, x, zeros_for(x), ([0, 256],), {})

@@ -58,6 +58,7 @@ def check_learned_terms(backend, table, slopes, rng, cap=1.5):
     options = {"local_window_size": tuple(on.longer((9, 3))), "align": "bottom_right"}
     options |= {"logit_softcap": cap, "scale": 0.7}
     if table is not None:
+        table = *table[:2], *(size * on.stretch if size > 1 else 1 for size in table[2:])
         learned["bias"] = rng.standard_normal(table).astype("f4")
         options["mask"] = rng.random(table) < 0.7
 

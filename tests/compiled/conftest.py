@@ -11,4 +11,4 @@ import benchmarks.compilers  # noqa: F401 (it sets libtpu's variables before a b
 def pytest_collection_modifyitems(items):
     for item in items:
         if Path(__file__).parent in item.path.parents:
-            item.add_marker(pytest.mark.compiled)
+            item.add_marker(pytest.mark.stand_in("compiler"))

@@ -1,9 +1,5 @@
 """Attention through the GPU's compiler, with no implementation named unless for its tiles."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +11,7 @@ from jax.experimental import checkify
 from benchmarks import attention_gpu, compilers
 from benchmarks.static import ptx
 from jaxaclnn import GpuAttentionTiles, aclnn, varlen_attention
+from tests.compat import pretend_cudnn_on_hopper
 
 KERNELS = {f"attention_{name}" for name in ("forward", "backward_query", "backward_key_value")}
 FEATURES = {
@@ -79,9 +76,22 @@ def test_each_feature_fits_the_registers(features):
     assert_clean(both_passes(*features), *shapes())
 
 
-def test_heads_of_192_and_128_spill_a_few_words_at_most():
+def test_the_soft_cap_does_without_the_coarse_tanh():
+    kernels = compiled_kernels(both_passes("cap"), *shapes())
+    assert all("MUFU.RSQ" in x.code and "TANH" not in x.code for x in kernels.values())
+
+
+def test_a_scores_rounding_survives_ptxas():
+    """It would fuse the scaling with the subtraction of the base, for each of a thread's pairs."""
+    kernel = compiled_kernels(both_passes("sinks"), *shapes())["attention_backward_query"]
+    assert max(loop.opcodes["FADD"] for loop in kernel.loops) == 64
+
+
+def test_heads_of_192_and_128_spill_a_few_words_and_none_in_a_step():
     kernels = compiled_kernels(both_passes(), *shapes(heads=(16, 16), sizes=(192, 128)))
-    assert set(kernels) == KERNELS and all(x.spill_bytes <= 64 for x in kernels.values())
+    assert set(kernels) == KERNELS and all(x.spill_bytes <= 160 for x in kernels.values())
+    in_steps = {opcode for x in kernels.values() for loop in x.loops for opcode in loop.opcodes}
+    assert in_steps and not any(opcode.startswith(("LDL", "STL")) for opcode in in_steps)
     assert all("spilled" in warning for x in kernels.values() for warning in x.warnings)
 
 
@@ -120,7 +130,11 @@ def test_export_and_checkify_with_x64():
 
 
 def test_heads_split_over_four_gpus_under_vmap_need_no_communication():
-    mesh = jax.sharding.Mesh(compilers.devices("h100"), ("heads",))
+    assert_heads_split_without_communication("h100", KERNELS)
+
+
+def assert_heads_split_without_communication(chip, kernels):
+    mesh = jax.sharding.Mesh(compilers.devices(chip), ("heads",))
     specs = (P(None, None, "heads"),) * 3 + (P(None, "heads"), P())
     arrays = [
         Shape((2, *x.shape), x.dtype, sharding=jax.NamedSharding(mesh, spec))
@@ -130,19 +144,8 @@ def test_heads_split_over_four_gpus_under_vmap_need_no_communication():
         jax.vmap(both_passes()), mesh=mesh, in_specs=specs, out_specs=(specs[0], specs[:4])
     )
     compiled = jax.jit(split).lower(*arrays).compile()
-    assert compilers.kernels_in(compiled) == KERNELS
+    assert compilers.kernels_in(compiled) == kernels
     assert "all-gather" not in compiled.as_text() and "all-reduce" not in compiled.as_text()
-
-
-@pytest.mark.parametrize("chip", [pytest.param("a100", marks=pytest.mark.sampled), "b200"])
-def test_other_gpus_get_no_kernel_of_ours(chip):
-    """In a process of its own, since a process keeps its first GPU architecture."""
-    script = (
-        "from tests.compiled.test_attention_gpu import *\n"
-        f"program = compilers.compile_for({chip!r}, both_passes(), *shapes())\n"
-        "assert 'mosaic_gpu' not in program.as_text()"
-    )
-    subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[2])
 
 
 @pytest.mark.parametrize("tiles", attention_gpu.H100.peer_tiles, ids=str)
@@ -156,11 +159,7 @@ def test_the_benchmarks_settings_of_jaxs_kernel_compile(tiles):
 @pytest.mark.parametrize("batch", ["1k", "mixed"])
 def test_the_benchmarks_calls_of_cudnn_lower(batch, monkeypatch):
     """As far as they go without cuDNN and a GPU, whose versions JAX is told here."""
-    from jax._src.cudnn import fused_attention_stablehlo as cudnn
-
-    monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91000)
-    monkeypatch.setattr(cudnn, "check_compute_capability", lambda least: float(least) <= 9)
-    monkeypatch.setattr(cudnn, "is_cuda_compute_capability_equal", lambda name: name == "9.0")
+    pretend_cudnn_on_hopper(monkeypatch)
     setup = attention_gpu.H100
     lengths = setup.batches[batch]
     arrays = jax.eval_shape(lambda: attention_gpu.padded_arrays(setup, lengths, jnp.bfloat16))

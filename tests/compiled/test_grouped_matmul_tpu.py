@@ -3,7 +3,7 @@
 import pytest
 
 from benchmarks import compilers
-from jaxaclnn import chips
+from jaxaclnn.dispatch import chips
 from jaxaclnn.moe.problem import Combine, Problem
 from jaxaclnn.moe.tpu.tiles import default_tiles
 from tests.compiled.grouped_matmul_calls import (

@@ -1,9 +1,6 @@
 """The MX matmul through the GPU's compiler, with no implementation named unless for its tiles."""
 
 import functools
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
@@ -63,17 +60,6 @@ def test_micro_batches_of_a_linear_layer():
 @calls.each_transformation
 def test_transformations(transformation):
     calls.assert_transformed_call_has_kernel("h100", "cuda", transformation)
-
-
-@pytest.mark.parametrize("chip", [pytest.param("a100", marks=pytest.mark.sampled), "b200"])
-def test_other_gpus_get_no_kernel_of_ours(chip):
-    """In a process of its own, since a process keeps its first GPU architecture."""
-    script = (
-        "from tests.compiled.mx_matmul_calls import *\n"
-        f"program = compilers.compile_for({chip!r}, mx_matmul_add, *shapes(*PRODUCTION))\n"
-        "assert 'mosaic_gpu' not in program.as_text()"
-    )
-    subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[2])
 
 
 def test_the_timed_benchmark_compiles(monkeypatch):

@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks import compilers, mx_matmul_kernels
 from jaxaclnn import TpuMXTiles, mx_matmul_add
-from jaxaclnn.mx import xla
+from jaxaclnn.dispatch import chips
 from tests.compiled import mx_matmul_calls as calls
 from tests.mx.oracle import E4M3, E5M2
 from tests.support import refused
@@ -61,8 +61,7 @@ def test_tiles_compile_up_to_the_size_of_vmem_and_are_refused_past_it():
 
 @pytest.mark.sampled
 def test_xla_takes_bfloat16_dots_on_a_tpu_whatever_the_host(monkeypatch):
-    monkeypatch.setattr(xla.Path, "read_text", lambda *_: "a host without such units")
-    monkeypatch.setattr(xla, "_has_bfloat16_units", xla._has_bfloat16_units.__wrapped__)
+    monkeypatch.setattr(chips, "cpu_features", frozenset)  # a host without such units
     function = functools.partial(mx_matmul_add, implementation="xla")
     text = compilers.lower_for("v5e", function, *calls.shapes(2048, 8, 8)).as_text()
     assert re.search(r"dot_general.*2048x8xbf16", text)

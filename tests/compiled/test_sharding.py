@@ -4,12 +4,17 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import P
 from jax.sharding import AxisType
 
 import jaxaclnn
 from benchmarks import compilers
+from benchmarks import moe_transformer as model
+from jaxaclnn.dispatch import chips
+from tests.sharding.meshes import SUMS, communication
+from tests.sharding.transformer import assert_gathers_only_router_scores
 
 each_chip = pytest.mark.parametrize(
     "chip", [pytest.param("v5e", marks=pytest.mark.sampled), "h100"]
@@ -50,9 +55,16 @@ def operands(chip, kind):
     )
 
 
-@each_chip
-def test_explicit_axes_keep_the_kernels_and_need_no_communication(chip):
-    compiled = jax.jit(all_three).lower(*operands(chip, AxisType.Explicit)).compile()
+@pytest.mark.parametrize(
+    ("chip", "kind"),
+    [
+        pytest.param("v5e", AxisType.Explicit, marks=pytest.mark.sampled),
+        ("h100", AxisType.Explicit),
+        pytest.param("h100", AxisType.Auto, marks=pytest.mark.sampled),
+    ],
+)
+def test_split_heads_and_columns_keep_the_kernels_and_need_no_communication(chip, kind):
+    compiled = jax.jit(all_three).lower(*operands(chip, kind)).compile()
     kernels = {name.split("_")[0] for name in compilers.kernels_in(compiled)}
     assert kernels == {"attention", "grouped", "mx"}
     assert not any(
@@ -60,9 +72,62 @@ def test_explicit_axes_keep_the_kernels_and_need_no_communication(chip):
     )
 
 
-@each_chip
-def test_automatic_axes_take_xla_and_say_why(chip):
-    arrays = operands(chip, AxisType.Auto)
+@pytest.mark.parametrize(
+    ("chip", "second", "how"),
+    [
+        pytest.param("v5e", "model", "named", marks=pytest.mark.sampled),
+        ("v5e", "model", "explicit"),
+        ("v5e", "expert", "named"),
+        ("v5e", "expert", "explicit"),
+        pytest.param("h100", "model", "automatic", marks=pytest.mark.sampled),
+        ("h100", "model", "explicit"),
+        ("h100", "expert", "named"),
+        ("h100", "expert", "explicit"),
+    ],
+)
+def test_a_transformer_keeps_its_kernels_and_gathers_no_activation(chip, second, how):
+    kind, axes = AxisType.Explicit if how == "explicit" else AxisType.Auto, model.AXES[second]
+    devices = np.reshape(compilers.devices(chip)[:4], (2, 2))
+    mesh = jax.sharding.Mesh(devices, ("data", second), axis_types=(kind, kind))
+    sizes = model.Sizes(depth=128)
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        operators = model.library(axes if how == "named" else None)
+        traced = model.traced(operators, sizes, mesh)
+        platform = "tpu" if chip in compilers.TPUS else "cuda"
+        compiled = traced.lower(lowering_platforms=(platform,)).compile()
+    assert sum(name.startswith("attention") for name in compilers.kernels_in(compiled)) >= 2
+    assert_gathers_only_router_scores(compiled, sizes)
+    exchange = {"collective-permute"} if axes.experts else set()
+    assert set(communication(compiled)) - {"all-gather", *SUMS} == exchange
+
+
+@pytest.mark.parametrize(
+    ("chip", "how"),
+    [("v5e", "explicit"), ("v5e", "named"), ("h100", "explicit"), ("h100", "automatic")],
+)
+def test_quantized_experts_and_mx_linear_on_split_tokens_keep_their_kernels(chip, how):
+    array = functools.partial(
+        split, chip, AxisType.Explicit if how == "explicit" else AxisType.Auto
+    )
+    named = {"tokens": "model"} if how == "named" else None
+
+    def both(x, ids, weights, up, down, matrix):
+        out = jaxaclnn.expert_layer(x, ids, weights, (up, up), down, split=named)
+        return jax.vjp(functools.partial(jaxaclnn.mx_linear, split=named), x, matrix)[1](out)
+
+    rows = P("model")
+    packed = jaxaclnn.Int4Weights(array((4, 512, 64), "i4", P()), array((4, 1, 512), "f4", P()))
+    tokens = [array((1024, n), x, rows) for n, x in ((512, "bfloat16"), (2, "i4"), (2, "f4"))]
+    matrix = array((512, 512), "f4", P())
+    compiled = jax.jit(both).lower(*tokens, packed, packed, matrix).compile()
+    fused = {"quantize", "swiglu"} if (chip, how) == ("h100", "explicit") else set()
+    assert {x.split("_")[0] for x in compilers.kernels_in(compiled)} == {"grouped", "mx", *fused}
+    assert set(communication(compiled)) <= SUMS
+
+
+@pytest.mark.sampled
+def test_automatic_axes_of_a_tpu_take_xla_and_say_why():
+    arrays = operands("v5e", AxisType.Auto)
     choices = jaxaclnn.explain(all_three, *arrays)
     assert len(choices) == 3 and all("shard_map" in choice.reason for choice in choices)
     assert not compilers.kernels_in(jax.jit(all_three).lower(*arrays).compile())
@@ -71,10 +136,8 @@ def test_automatic_axes_take_xla_and_say_why(chip):
 @each_chip
 def test_a_mesh_that_shows_only_after_tracing_takes_xla_too(chip, monkeypatch):
     x = operands(chip, AxisType.Auto)[0]
-    kind = jaxaclnn.chips.Chip(compilers.devices(chip)[0].device_kind)
-    monkeypatch.setattr(
-        jaxaclnn.chips, "traced_for", lambda *_: kind
-    )  # as the default device would
+    kind = chips.Chip(compilers.devices(chip)[0].device_kind)
+    monkeypatch.setattr(chips, "traced_for", lambda *_: kind)  # as the default device would
     step, unplaced = (
         functools.partial(both_passes, jaxaclnn.varlen_attention),
         jnp.zeros(x.shape, x.dtype),

@@ -71,8 +71,8 @@ def folder(tmp_path, tensors):
 
 
 @pytest.fixture
-def float64_losses(tensors):
-    """Granite MoE in NumPy, for one sentence of `WORDS`."""
+def float64_logits(tensors):
+    """Granite MoE in NumPy, for one list of tokens."""
 
     def weight(name):
         return tensors[f"{name}.weight"].astype(np.float64)
@@ -88,8 +88,7 @@ def float64_losses(tensors):
         turned = (x[..., :4] + 1j * x[..., 4:]) * turn
         return np.concatenate([turned.real, turned.imag], -1)
 
-    def losses(sentence):
-        ids = [WORDS.index(word) for word in sentence.split()]
+    def logits_of(ids):
         x, count = 3 * weight("model.embed_tokens")[ids], len(ids)
         for at in ("model.layers.0", "model.layers.1"):
             h = norm(x, f"{at}.input_layernorm")
@@ -108,7 +107,18 @@ def float64_losses(tensors):
                     gate, up = np.split(weight(f"{moe}.input_linear")[expert] @ h, 2)
                     hidden = gate / (1 + np.exp(-gate)) * up
                     x[t] += 0.7 * share * weight(f"{moe}.output_linear")[expert] @ hidden
-        chances = softmax(norm(x, "model.norm") @ weight("lm_head").T / 2)
-        return -np.log(chances[range(count - 1), ids[1:]])
+        return norm(x, "model.norm") @ weight("lm_head").T / 2
+
+    return logits_of
+
+
+@pytest.fixture
+def float64_losses(float64_logits):
+    """For one sentence of `WORDS`."""
+
+    def losses(sentence):
+        ids = [WORDS.index(word) for word in sentence.split()]
+        logits = float64_logits(ids)[:-1]
+        return np.log(np.exp(logits).sum(1)) - logits[range(len(logits)), ids[1:]]
 
     return losses

@@ -8,11 +8,16 @@ import subprocess
 import sys
 import threading
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from ml_dtypes import float8_e4m3fn
+from safetensors.numpy import load_file, save_file
 
-from jaxaclnn.demo import report, run, text
+from jaxaclnn.demo import checkpoint, report, run, serve, text
 from jaxaclnn.demo.__main__ import main
+
+pytestmark = pytest.mark.extended
 
 SENTENCES = [
     "the cat sat on a mat .",
@@ -20,6 +25,8 @@ SENTENCES = [
     "a café and\na cat and a mat and the café .",
     "on the mat",
 ]
+INDEX = "model.safetensors.index.json"
+NO_UNKNOWN_WORD = {"type": "WordLevel", "vocab": {"cat": 0}, "unk_token": "?"}
 
 
 def command(*arguments, **environment):
@@ -93,6 +100,16 @@ def test_bad_text(folder, content, advice, capsys):
         ("config.json", {"hidden_size": None}, "no valid hidden_size"),
         ("config.json", {"hidden_size": 64}, "not config.json's"),
         ("config.json", {"vocab_size": 3}, "tokens that the model lacks"),
+        ("config.json", {"num_hidden_layers": 1}, "the weights have 2 layers"),
+        ("config.json", {"num_experts_per_tok": 6}, "more experts a token"),
+        ("config.json", {"num_key_value_heads": 3}, "do not divide"),
+        ("config.json", {"num_attention_heads": 32}, "no even head size"),
+        ("config.json", {"rope_parameters": {"rope_theta": "1e4"}}, "no valid rope_theta"),
+        ("config.json", {"rope_parameters": "default"}, "no valid rope_parameters"),
+        ("config.json", {"logits_scaling": float("nan")}, "no valid logits_scaling"),
+        ("config.json", {"vocab_size": 2**50}, "not config.json's"),
+        (INDEX, b"[]", "damaged"),
+        ("tokenizer.json", {"model": NO_UNKNOWN_WORD}, "tokenizer.json"),
         ("config.json", b"{", "no readable config.json"),
         ("config.json", None, "no readable config.json"),
         ("tokenizer.json", None, "missing or damaged"),
@@ -111,6 +128,64 @@ def test_bad_checkpoint(folder, name, change, advice, capsys):
     (folder / "text").write_text("the cat sat")
     status = main(["--model", str(folder), "--text", str(folder / "text")])
     assert_one_line(status, *capsys.readouterr(), advice)
+
+
+def one_file(folder, tensors):
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "text").write_text("the cat sat")
+    return main(["--model", str(folder), "--text", str(folder / "text"), "--json"])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "entry", "advice"),
+    [("f4", np.nan, "NaN"), ("f2", np.inf, "NaN"), ("i1", 1, "is I8"), (float8_e4m3fn, 1, "is F8")],
+)
+def test_bad_tensors(folder, tensors, dtype, entry, advice, capsys):
+    tensors["lm_head.weight"] = np.full((11, 32), entry, dtype)
+    assert_one_line(one_file(folder, tensors), *capsys.readouterr(), advice)
+
+
+def test_finite_weights_whose_results_are_not(folder, tensors, capsys):
+    tensors["model.norm.weight"] = np.full(32, 1e30, "f4")
+    status, (out, err) = one_file(folder, tensors), capsys.readouterr()
+    assert_one_line(status, out, err.splitlines(True)[-1], "not finite")
+
+
+def test_weights_beyond_memory(folder, tensors, capsys, monkeypatch):
+    monkeypatch.setattr(os, "sysconf", lambda name: 64)
+    assert_one_line(one_file(folder, tensors), *capsys.readouterr(), "a smaller model")
+
+
+def test_an_allocation_that_fails(folder, tensors, capsys, monkeypatch):
+    monkeypatch.setattr(serve, "on_one_device", lambda *_: jnp.zeros(2**50).block_until_ready())
+    status, (out, err) = one_file(folder, tensors), capsys.readouterr()
+    assert_one_line(status, out, err.splitlines(True)[-1], "out of memory")
+
+
+@pytest.mark.parametrize(
+    ("indexed", "stale"),
+    [(True, "model-00003-of-00003"), (True, "model"), (True, "model_old"), (False, "model_old")],
+)
+def test_a_leftover_file_is_ignored(folder, tensors, indexed, stale):
+    if indexed:
+        shards = {x: path.name for path in folder.glob("*.safetensors") for x in load_file(path)}
+        (folder / INDEX).write_text(json.dumps({"weight_map": shards}))
+    save_file({"model.norm.weight": np.zeros(32, "f4")}, folder / f"{stale}.safetensors")
+    params = checkpoint.load(checkpoint.find(str(folder)))
+    np.testing.assert_array_equal(params.norm, np.float32(tensors["model.norm.weight"]))
+
+
+def test_an_index_of_removed_shards_is_ignored(folder, tensors):
+    (folder / INDEX).write_text(json.dumps({"weight_map": dict.fromkeys(tensors, "removed")}))
+    save_file(tensors | {"model.norm.weight": np.zeros(32, "f4")}, folder / "model.safetensors")
+    assert not checkpoint.load(checkpoint.find(str(folder))).norm.any()
+
+
+def test_two_sets_of_shards_with_no_index(folder, tensors, capsys):
+    save_file(tensors, folder / "model-00001-of-00001.safetensors")
+    (folder / "text").write_text("the cat sat")
+    status = main(["--model", str(folder), "--text", str(folder / "text")])
+    assert_one_line(status, *capsys.readouterr(), "remove the old one")
 
 
 def test_a_missing_folder(tmp_path, capsys):

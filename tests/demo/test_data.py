@@ -7,6 +7,8 @@ import pytest
 
 from jaxaclnn.demo import batches, text
 
+pytestmark = pytest.mark.extended
+
 PLAIN = "One line,\n  and the next.\n\nCafé — two.\n"
 
 

@@ -4,8 +4,11 @@ import dataclasses
 
 import jax
 import numpy as np
+import pytest
 
 from jaxaclnn.demo import batches, model, train
+
+pytestmark = pytest.mark.extended
 
 
 def test_the_mxfp8_sum_is_near_the_float32_gradient_of_one_large_batch(rng):

@@ -11,6 +11,8 @@ import pytest
 
 from tests.distributed import worker
 
+pytestmark = pytest.mark.extended
+
 PATIENCE_SECONDS = 300
 
 

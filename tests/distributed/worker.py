@@ -15,9 +15,9 @@ import sys
 import jax
 import numpy as np
 from jax import P
-from jaxlib import _jax
 
 import jaxaclnn
+from tests import compat
 from tests.attention import oracle
 from tests.support import assert_close
 
@@ -105,10 +105,7 @@ def join(port, process_id):
     jax.config.update("jax_num_cpu_devices", DEVICES_EACH)
     jax.config.update("jax_disable_most_optimizations", True)  # the run is all compile time
     jax.config.update("jax_cpu_collectives_implementation", "gloo")
-    # gloo binds to the address of the machine's host name, and JAX has no setting for that.
-    _jax.make_gloo_tcp_collectives = functools.partial(
-        _jax.make_gloo_tcp_collectives, hostname=LOOPBACK
-    )
+    compat.bind_gloo_to(LOOPBACK)
     address = f"{LOOPBACK}:{port}"
     jax.distributed.initialize(
         address,

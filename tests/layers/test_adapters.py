@@ -3,12 +3,11 @@
 import functools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 from jaxaclnn import dot_product_attention, flax_attention
+from tests.attention import oracle
 from tests.attention.harness import SMALL_TILES
 from tests.support import assert_close, assert_trees_close, refused
 
@@ -95,42 +94,20 @@ def test_refusals():
             flax_attention(x[:, :1], x, x, **{name: value})
 
 
-@pytest.fixture
-def layers():
-    """Makes two Flax layers with equal weights: one with our attention, and one with Flax's."""
-
-    def make(**options):
-        options = {"num_heads": 2, "in_features": 8, "decode": False, **options}
-        attention_fn = functools.partial(flax_attention, implementation=SMALL_TILES)
-        return [
-            nnx.MultiHeadAttention(rngs=nnx.Rngs(0), **options, **choice)
-            for choice in ({"attention_fn": attention_fn}, {})
-        ]
-
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        yield make
+def test_causality_is_never_counted_from_the_start_of_a_cache():
+    cache, query = np.float32([1, 2, 6, 0]).reshape(1, 4, 1, 1), np.zeros((1, 2, 1, 1), "f4")
+    attend = functools.partial(flax_attention, key=cache, value=cache, is_causal=True)
+    assert_close(attend(query[:, :1], mask=np.float32([1, 1, 1, 0])).ravel(), [3])
+    for rows, mask in ((1, None), (2, np.float32([1, 1, 1, 0]))):
+        with refused("is_causal"):
+            attend(query[:, :rows], mask=mask)
+    assert_close(attend(query).ravel(), [1, 1.5])  # no cache, so as in Flax
 
 
-def test_training_a_flax_layer_with_two_batch_axes(layers, rng):
-    x = rng.standard_normal((2, 3, 7, 8), "f4")
-    mask = nnx.make_causal_mask(x[..., 0])
-    step = nnx.jit(nnx.value_and_grad(lambda layer: (layer(x, mask=mask) ** 2).sum()))
-    assert_trees_close(*map(step, layers()))
-
-
-def test_decoding_with_a_flax_layer(layers, rng):
-    x = rng.standard_normal((2, 3, 8), "f4")
-    decoder, whole = layers(decode=True)[0], layers()[1]
-    decoder.init_cache(x.shape)
-    steps = jnp.concatenate([decoder(x[:, t : t + 1]) for t in range(3)], 1)
-    assert_close(steps, whole(x, mask=nnx.make_causal_mask(x[..., 0])))
-
-
-@pytest.mark.parametrize("broadcast", [True, False])
-def test_dropout_in_a_flax_layer(layers, broadcast, rng):
-    x = np.tile(rng.standard_normal((1, 7, 8), "f4"), (2, 1, 1))
-    layer, plain = layers(dropout_rate=0.5, broadcast_dropout=broadcast)
-    assert_close(layer(x, deterministic=True), plain(x, deterministic=True))
-    first, second = (layer(x, deterministic=False, rngs=nnx.Rngs(seed)) for seed in (1, 2))
-    assert not np.allclose(first, second)
-    assert np.allclose(first[0], first[1], atol=1e-5) == broadcast
+@pytest.mark.parametrize(("query", "key", "scale"), [(2**12, 2**-18, 64.0), (2**-9, 2**14, 2**-12)])
+def test_a_learned_scale_does_not_take_a_float16_query_out_of_range(query, key, scale, rng):
+    q, k, v = (np.float16(x * rng.uniform(-2, 2, (1, 9, 2, 8))) for x in (query, key, 1))
+    got = jax.jit(dot_product_attention)(q, k, v, scale=scale)
+    want = oracle.native(q[0], k[0], v[0], v[0], [0, 9], scale=scale).out
+    assert got.dtype == q.dtype
+    assert_close(got[0], want, 1e-3)

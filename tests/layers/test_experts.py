@@ -16,8 +16,17 @@ from jaxaclnn import (
     quantize_int8,
     swiglu,
 )
-from tests.moe.oracle import SMALL_TILES
-from tests.support import assert_close, assert_trees_close, f64, mesh, on_ranks, refused
+from tests.backends import cpu_params
+from tests.moe.harness import SMALL_TILES
+from tests.support import (
+    assert_close,
+    assert_same_bits,
+    assert_trees_close,
+    f64,
+    mesh,
+    on_ranks,
+    refused,
+)
 
 layer = jax.jit(functools.partial(expert_layer, implementation=SMALL_TILES))
 ONE_TILE = GroupedMatmulTiles((4,))  # the quickest to compile
@@ -32,29 +41,71 @@ def operands(rng):
     return x, ids, weights, up, down
 
 
-def formula(x, ids, weights, up, down, squeeze=f64):
+def formula(x, ids, weights, up, down, squeeze=f64, biases=None):
     out = np.zeros(x.shape)
+    up_bias, down_bias = biases or np.zeros((2, len(up)))
     for (t, c), expert in np.ndenumerate(ids):
         if expert >= 0:
-            gate, linear = np.split(squeeze(x[t]) @ f64(up[expert]), 2)
+            gate, linear = np.split(squeeze(x[t]) @ f64(up[expert]) + up_bias[expert], 2)
             hidden = gate / (1 + np.exp(-gate)) * linear
-            out[t] += weights[t, c] * squeeze(hidden) @ f64(down[expert])
+            out[t] += weights[t, c] * (squeeze(hidden) @ f64(down[expert]) + down_bias[expert])
     return out
 
 
-def test_float_experts_and_their_gradients(operands, rng):
+@pytest.fixture
+def biases(rng):
+    return tuple(rng.standard_normal((2, 6, 16), "f4"))
+
+
+@pytest.mark.parametrize("form", ["plain", "biases", "pairs"])
+def test_float_experts_and_their_gradients(form, operands, biases, rng):
     x, ids, *rest = operands
-    out, pull_back = jax.vjp(lambda x, *rest: layer(x, ids, *rest), x, *rest)
-    assert_close(out, formula(*operands))
+    floats = x, *rest, *(() if form == "plain" else biases)
+
+    def ours(x, weights, up, down, up_bias=None, down_bias=None):
+        if form == "pairs":
+            up, up_bias = (jnp.split(whole, 2, axis=-1) for whole in (up, up_bias))
+        return layer(x, ids, weights, up, down, up_bias=up_bias, down_bias=down_bias)
+
+    def exact(x, weights, up, down, *biases):
+        return formula(x, ids, weights, up, down, biases=biases)
+
+    out, pull_back = jax.vjp(ours, *floats)
+    assert_close(out, exact(*floats))
     d_out = rng.standard_normal(x.shape, "f4")
-    for place, gradient in zip((0, 2, 3, 4), pull_back(d_out), strict=True):
+    for place, gradient in enumerate(pull_back(d_out)):
         step = 1e-6 * rng.standard_normal(gradient.shape)
         ahead, behind = (
-            formula(*operands[:place], operands[place] + sign * step, *operands[place + 1 :])
+            exact(*floats[:place], floats[place] + sign * step, *floats[place + 1 :])
             for sign in (1, -1)
         )
         slope = ((ahead - behind) * d_out).sum() / 2
         assert (f64(gradient) * step).sum() == pytest.approx(slope, rel=1e-4)
+
+
+def test_nan_reaches_only_the_biases_of_its_tokens_experts(operands, biases):
+    x, ids, *rest = operands
+    ids[0], ids[ids == 4] = (1, 2, -1), 3
+    d_out = np.ones_like(x)
+    d_out[[0, 5]] = biases[0][4] = biases[1][4] = np.nan  # a token, padding, an idle expert
+    out, pull_back = jax.vjp(
+        lambda up, down: layer(x, ids, *rest, up_bias=up, down_bias=down), *biases
+    )
+    assert np.isfinite(out).all()
+    for gradient in pull_back(d_out):
+        assert np.isnan(gradient).any(1).nonzero()[0].tolist() == [1, 2]
+        assert not gradient[4].any()
+
+
+@pytest.mark.parametrize("implementation", [ONE_TILE, *cpu_params()])
+@pytest.mark.parametrize("dtype", ["f2", "f4"])
+def test_hidden_rows_beyond_float16(dtype, implementation):
+    up, down = np.full((1, 8, 16), 37.5, dtype), np.full((1, 8, 8), 2**-13, dtype)
+    out = expert_layer(
+        np.ones((1, 8), "f2"), [[0]], [[1.0]], up, down, implementation=implementation
+    )
+    assert out.dtype == np.float16
+    assert_close(out, np.full((1, 8), 8 * 300**2 / 2**13), 1e-3)
 
 
 def through_int8(row):
@@ -62,10 +113,14 @@ def through_int8(row):
     return np.round(row / step) * step
 
 
-def test_quantized_experts(operands):
+def test_quantized_experts(operands, biases):
     packed = [quantize_int4(w, group_size=8) for w in operands[3:]]
-    want = formula(*operands[:3], *(w.dequantize() for w in packed), through_int8)
-    assert_close(layer(*operands[:3], *packed), want)
+    floats = *operands[:3], *(w.dequantize() for w in packed)
+    assert_close(layer(*operands[:3], *packed), formula(*floats, through_int8))
+    pair = [quantize_int4(half, group_size=8) for half in np.split(operands[3], 2, axis=2)]
+    given = {"up_bias": np.split(biases[0], 2, axis=1), "down_bias": biases[1]}
+    got = layer(*operands[:3], pair, packed[1], **given)
+    assert_close(got, formula(*floats, through_int8, biases))
 
 
 def split_layer(x, ids, weights, up, down, shared_experts=None, split=(2, 3), **options):
@@ -80,13 +135,14 @@ def split_layer(x, ids, weights, up, down, shared_experts=None, split=(2, 3), **
         return jnp.pad(parts, [(before, after), (0, 0), *rest], constant_values=junk)
 
     tokens = jax.tree.map(lambda a: spread(a, attention, 0, ffn), (x, ids, weights))
-    experts = jax.tree.map(lambda a: spread(a, ffn, attention, 0), (up, down))
-    options |= {"num_experts": 6, "num_attention_ranks": attention, "implementation": ONE_TILE}
+    biases = {name: options.pop(name, None) for name in ("up_bias", "down_bias")}
+    experts = jax.tree.map(lambda a: spread(a, ffn, attention, 0), (biases, up, down))
+    options |= {"num_experts": 6, "num_attention_ranks": attention}
+    options.setdefault("implementation", ONE_TILE)
 
-    def one_rank(*arrays):
-        return disaggregated_expert_layer(
-            *arrays, axis_name="ranks", shared_experts=shared_experts, **options
-        )
+    def one_rank(x, ids, weights, biases, up, down):
+        extras = {"axis_name": "ranks", "shared_experts": shared_experts, **biases}
+        return disaggregated_expert_layer(x, ids, weights, up, down, **extras, **options)
 
     return on_ranks(one_rank, sum(split))(*tokens, *experts)[:attention].reshape(x.shape)
 
@@ -102,9 +158,14 @@ def with_shared(x, ids, weights, up, down, shared, squeeze=f64):
     return formula(x, ids, weights, up, down, squeeze) + formula(x, *everyone, *shared)
 
 
-def test_split_quantized_experts_equal_one_device(operands):
+@pytest.mark.parametrize("implementation", [ONE_TILE, *cpu_params()])
+def test_split_quantized_experts_give_one_devices_bits(operands, implementation):
     call = (*operands[:3], *(quantize_int4(w, group_size=8) for w in operands[3:]))
-    assert_close(jax.jit(split_layer)(*call), layer(*call), 1e-6)
+    split, whole = (
+        jax.jit(functools.partial(function, implementation=implementation))(*call)
+        for function in (split_layer, expert_layer)
+    )
+    assert_same_bits([split], [whole])
 
 
 def test_split_float_experts_equal_one_device_gradients_too(operands, shared):
@@ -122,6 +183,18 @@ def test_split_float_experts_equal_one_device_gradients_too(operands, shared):
     assert_close(out, with_shared(x, np.where(ids > 5, -2, ids), *rest, shared))
     split = functools.partial(split_layer, split=(3, 4), capacity=2, hops=2)
     assert_trees_close(value_and_gradients(split), (gradients, out))
+
+
+def test_split_experts_with_biases_equal_one_device_gradients_too(operands, biases):
+    def value_and_gradients(function):
+        def loss(weights, up_bias, down_bias):
+            given = {"up_bias": up_bias, "down_bias": down_bias}
+            out = function(*operands[:2], weights, *operands[3:], **given)
+            return (out**2).sum(), out
+
+        return jax.jit(jax.grad(loss, range(3), has_aux=True))(operands[2], *biases)
+
+    assert_trees_close(value_and_gradients(split_layer), value_and_gradients(layer))
 
 
 def test_quantized_experts_with_float_shared_ones_in_micro_batches(operands, shared):
@@ -256,3 +329,18 @@ def test_refusals(operands):
     ]:
         with refused(name):
             layer(*call)
+
+
+def test_refusals_of_biases_and_pairs(operands, biases):
+    *tokens, up, down = operands
+    pair, halves = np.split(up, 2, axis=2), np.split(biases[0], 2, axis=1)
+    for name, matrices, given in [
+        ("up_bias", up, {"up_bias": halves[0]}),
+        ("up_bias", up, {"up_bias": halves}),
+        ("up_bias", pair, {"up_bias": biases[0]}),
+        ("down_bias", up, {"down_bias": biases[1][:5]}),
+        ("up", (pair[0], up), {}),
+        ("up", (pair[0], jax.eval_shape(quantize_int4, pair[1])), {}),
+    ]:
+        with refused(name):
+            jax.eval_shape(layer, *tokens, matrices, down, **given)

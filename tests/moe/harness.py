@@ -1,8 +1,8 @@
 """The back ends of the shared suite, and the sizes at which each is put to the test."""
 
+import functools
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -10,38 +10,41 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from jaxaclnn import (
+    AmpereGroupedMatmulTiles,
     GpuGroupedMatmulTiles,
+    GroupedMatmulTiles,
     Int4Weights,
     TpuGroupedMatmulTiles,
     grouped_matmul,
     grouped_matmul_finalize_routing,
 )
 from tests.ascend.harness import ASCEND
-from tests.backends import is_interpreted, kernel_params
+from tests.backends import (
+    cpu_params,
+    each,
+    each_with_transformation,
+    is_for_gpu,
+    is_interpreted,
+    is_pallas,
+    kernel_params,
+)
 from tests.moe import oracle
-from tests.moe.oracle import SMALL_TILES
-from tests.support import TRANSFORMATIONS, assert_close, assert_transforms, f64
+from tests.support import assert_close, beside_plain, f64
 
+SMALL_TILES = GroupedMatmulTiles((8, 3), slab=160, overhead=1, combine_rows=4)
 TPU_TILES = TpuGroupedMatmulTiles(rows=32, block_rows=64, depth=256, dot_depth=128)
 GPU_TILES = GpuGroupedMatmulTiles(rows=16, depth=128, stages=2, blocks=3)
+AMPERE_TILES = AmpereGroupedMatmulTiles(rows=24, depth=128, stages=3)
 
-# A new back end joins the whole suite by joining one of these lists.
-PORTABLE = [pytest.param(SMALL_TILES, id="xla"), pytest.param("reference", id="reference")]
-KERNELS = [*kernel_params("tpu", TPU_TILES), *kernel_params("gpu", GPU_TILES)]
-
-each_backend = pytest.mark.parametrize("backend", [*PORTABLE, *KERNELS, ASCEND])
-each_float_backend = pytest.mark.parametrize("backend", PORTABLE)
-each_kernel = pytest.mark.parametrize("backend", KERNELS)
-# An interpreter cannot be exported; tests/compiled exports the kernels for their chips.
-each_backend_and_transformation = pytest.mark.parametrize(
-    ("backend", "transformation"),
-    [
-        pytest.param(*backend.values, name, id=f"{name}-{backend.id}", marks=backend.marks)
-        for backend in [*PORTABLE, *KERNELS, ASCEND]
-        for name in TRANSFORMATIONS
-        if not (name == "export" and is_interpreted(*backend.values))
-    ],
-)
+BACKENDS = [
+    pytest.param(SMALL_TILES, id="xla"),
+    pytest.param("reference", id="reference"),
+    *cpu_params(),
+    ASCEND,
+    *kernel_params("tpu", TPU_TILES),
+    *kernel_params("gpu", GPU_TILES),
+    *kernel_params("ampere", AMPERE_TILES),
+]
 
 
 class Sizes(NamedTuple):
@@ -50,37 +53,84 @@ class Sizes(NamedTuple):
     n: int
 
 
-def sizes_for(backend):
-    """Sizes that span several of the back end's tiles and fit none."""
+class Traits(NamedTuple):
+    """How a test adapts to a back end."""
+
+    sizes: Sizes = Sizes(29, 18, 40)  # they span several of its tiles and fit none
+    tolerance: float = 1e-5
+    floats: tuple = ("float32", "bfloat16", "float16")  # the float weights that it takes
+    least_weights: tuple | None = None  # k, n and scale groups, if it takes no tiny call
+
+    @property
+    def widest(self):
+        return jnp.dtype(self.floats[0])
+
+    def small_weights(self, k, n, groups):
+        """k, n and the number of scale groups, or the least that it takes."""
+        return self.least_weights or (k, n, groups)
+
+    def fitted(self, x, weights):
+        """A tiny call as it is, or with zeros along k and its 8 columns repeated."""
+        if self.least_weights is None:
+            return x, weights
+        k, n, _ = self.least_weights
+        spare, repeats = k - weights.shape[1], n // 8
+        words = np.pad(np.tile(weights.packed, repeats), ((0, 0), (0, spare), (0, 0)))
+        wide = Int4Weights(words, np.tile(weights.scale, repeats))
+        return np.pad(np.int8(x), ((0, 0), (0, spare))), wide
+
+
+def traits(backend):
     if isinstance(backend, TpuGroupedMatmulTiles):
-        return Sizes(139, 300, 1064)
-    if isinstance(backend, GpuGroupedMatmulTiles):
-        return Sizes(69, 384, 296)
-    return Sizes(29, 192, 72) if backend == "ascend" else Sizes(29, 18, 40)
+        return Traits(Sizes(139, 300, 1064), floats=("bfloat16",))
+    if is_for_gpu(backend):
+        return Traits(Sizes(69, 384, 296), floats=("bfloat16", "float16"))
+    if backend == "cpu":
+        return Traits(Sizes(69, 300, 296))
+    if backend == "ascend":  # CANN rounds partial products to float16
+        return Traits(Sizes(29, 192, 72), 2e-3, floats=(), least_weights=(192, 72, 1))
+    return Traits()
 
 
-def small_weights(backend, k, n, groups):
-    """k, n and the number of scale groups, or the least that CANN takes."""
-    return (192, 72, 1) if backend == "ascend" else (k, n, groups)
+each_backend = each(BACKENDS)
+each_backend_and_transformation = each_with_transformation(BACKENDS)
+each_float_backend = each(BACKENDS, lambda backend: traits(backend).floats)
+each_kernel = each(BACKENDS, is_pallas)
 
 
-def fitted(backend, x, weights):
-    """A tiny call as it is, or for CANN with zeros along k and its 8 columns repeated."""
-    if backend != "ascend":
-        return x, weights
-    spare = 192 - weights.shape[1]
-    words = np.pad(np.tile(weights.packed, 9), ((0, 0), (0, spare), (0, 0)))
-    return np.pad(np.int8(x), ((0, 0), (0, spare))), Int4Weights(words, np.tile(weights.scale, 9))
+def each_backend_that_takes(*cases):
+    """Runs a test on `backend` and `case`, where the back end takes the case's float types."""
+
+    def takes(backend, case):
+        types, floats = {x for x in case if isinstance(x, str)}, traits(backend).floats
+        return types <= set(floats) and (len(types) == 1 or "float32" in floats)
+
+    return pytest.mark.parametrize(
+        ("backend", "case"),
+        [
+            pytest.param(*x.values, case, id="-".join([*map(str, case), x.id]), marks=x.marks)
+            for x in BACKENDS
+            for case in cases
+            if takes(*x.values, case)
+        ],
+    )
 
 
-def tolerance(backend):
-    """CANN rounds partial products to float16."""
-    return 2e-3 if backend == "ascend" else 1e-5
+def wanted_gradients(dtype, *call):
+    """The oracle's, each with the error allowed in `dtype`. The cotangent comes last."""
+    exact = oracle.finalize_gradients(*call)
+    if dtype == np.float32:
+        return exact
+    plain = oracle.finalize_gradients(*call[:-1], call[-1].astype(dtype))
+    return [
+        beside_plain(want, functools.partial(rounded.astype, dtype), dtype, times=3)
+        for want, rounded in zip(exact, plain, strict=True)
+    ]
 
 
 def on_any_routing(backend):
     """Calls `check(sizes, rng)` with the sizes of four groups, which may total more than m."""
-    m = sizes_for(backend).m
+    m = traits(backend).sizes.m
     count = 1 if is_interpreted(backend) else settings.default.max_examples
 
     def run(check):
@@ -96,17 +146,6 @@ def on_any_routing(backend):
     return run
 
 
-def assert_transforms_on(backend, transformation, *case):
-    """`assert_transforms`. The GPU interpreter's threads see x64 only if it is on for all."""
-    was_on = jax.config.jax_enable_x64
-    if transformation == "x64" and is_interpreted(backend):
-        jax.config.update("jax_enable_x64", True)
-    try:
-        assert_transforms(transformation, *case, tolerance(backend))
-    finally:
-        jax.config.update("jax_enable_x64", was_on)
-
-
 def assert_both_matmuls(backend, rng, kind, sizes, shape, groups=1, offset=False):
     """Checks random calls of both native functions, with every argument given."""
     m, k, n = shape
@@ -116,7 +155,7 @@ def assert_both_matmuls(backend, rng, kind, sizes, shape, groups=1, offset=False
     shared = rng.standard_normal((3, n)).astype(jnp.bfloat16)
 
     plain = grouped_matmul(x, weights, sizes, x_scale=x_scale, implementation=backend)
-    assert_close(plain, oracle.matmul(x, real, sizes, x_scale), tolerance(backend))
+    assert_close(plain, oracle.matmul(x, real, sizes, x_scale), traits(backend).tolerance)
     assert not np.asarray(plain)[np.isnan(x_scale)].any()
 
     want = oracle.finalize(x, real, sizes, index, 7, x_scale, routing_weights)
@@ -125,4 +164,4 @@ def assert_both_matmuls(backend, rng, kind, sizes, shape, groups=1, offset=False
     options |= {"shared": shared, "shared_weight": 0.5, "shared_offset": 2}
     got = grouped_matmul_finalize_routing(x, weights, sizes, index, num_rows=7, **options)
     assert got.dtype == np.float32
-    assert_close(got, want, tolerance(backend))
+    assert_close(got, want, traits(backend).tolerance)

@@ -2,10 +2,8 @@
 
 import numpy as np
 
-from jaxaclnn import GroupedMatmulTiles, Int4Weights, Int8Weights
+from jaxaclnn import Int4Weights, Int8Weights
 from tests.support import f64
-
-SMALL_TILES = GroupedMatmulTiles((8, 3), slab=160, overhead=1, combine_rows=4)
 
 
 def pack(integers):

@@ -15,7 +15,7 @@ def per_row(by_group, k):
 
 def draw(rng, layout, k=48, n=16, groups=3):
     """One expert's tensors as `layout` stores them, and its real weights [k, n]."""
-    u, z = rng.integers(0, 16, (k, n)), rng.integers(1, 16, (groups, n))
+    u, z = rng.integers(0, 16, (k, n)), rng.integers(0, 16, (groups, n))
     scale = (0.1 + rng.random((groups, n))).astype("f2")
     if layout.startswith("compressed"):
         tensors = {"weight_packed": pack(u.T), "weight_scale": scale.T, "weight_shape": [n, k]}
@@ -24,7 +24,8 @@ def draw(rng, layout, k=48, n=16, groups=3):
         else:
             z[:] = 8
     elif layout.startswith("gptq"):
-        tensors = {"qweight": pack(u.T).T, "qzeros": pack(z - (layout == "gptq")), "scales": scale}
+        zeros = pack(z) - np.int32(0x11111111 * (layout == "gptq"))
+        tensors = {"qweight": pack(u.T).T, "qzeros": zeros, "scales": scale}
         tensors["g_idx"] = np.arange(k) // (k // groups)
     elif layout == "awq":
         order = (np.arange(n).reshape(-1, 8)[:, [0, 2, 4, 6, 1, 3, 5, 7]]).ravel()
@@ -57,6 +58,19 @@ def test_real_weights_survive(layout, groups, rng):
     assert_close(weights.dequantize(), real, 1e-7)
     assert (weights.offset is None) == layout.endswith(("compressed", "packed", "bytes"))
     assert_close(jaxaclnn.grouped_matmul(x, weights, [1, 1]), np.einsum("ek,ekn->en", f64(x), real))
+
+
+def test_a_gptq_zero_point_of_0_borrows_from_its_neighbour():
+    words = {"qweight": np.full((1, 8), 0x88888888, "u4"), "qzeros": np.int32([[0x7777776F]])}
+    weights = from_gptq([words | {"scales": np.ones((1, 8), "f2")}])
+    assert weights.dequantize().tolist() == [[[8] + [0] * 7] * 8]
+
+
+@pytest.mark.parametrize("layout", CONVERTERS)
+def test_a_bias_of_zeros_is_no_bias(layout, rng):
+    tensors, real = draw(rng, layout)
+    weights = CONVERTERS[layout]([tensors | {"bias": np.zeros(16, "f2")}])
+    assert_close(weights.dequantize(), [real], 1e-7)
 
 
 def test_joining_gate_and_up(rng):

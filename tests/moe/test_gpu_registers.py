@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-pytestmark = [pytest.mark.interpreted, pytest.mark.sampled]
+pytestmark = [pytest.mark.stand_in("interpreter"), pytest.mark.sampled]
 
 
 @pytest.fixture

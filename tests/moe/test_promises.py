@@ -15,29 +15,56 @@ from jaxaclnn import (
     quantize_int4,
     quantize_int8,
 )
+from tests.backends import assert_transforms_on, each_with_transformation
 from tests.moe import oracle
 from tests.moe.harness import (
-    assert_transforms_on,
+    BACKENDS,
     each_backend,
     each_backend_and_transformation,
     each_float_backend,
-    fitted,
-    small_weights,
+    traits,
+    wanted_gradients,
 )
 from tests.moe.oracle import draw_rows, draw_weights
 from tests.support import (
-    TRANSFORMATIONS,
     assert_close,
-    assert_transforms,
+    assert_same_bits,
+    f64,
     mesh,
     refused,
     scratch_bytes,
 )
 
 
+@each_backend
+@pytest.mark.promise(1, 3, 6)
+def test_one_compile_serves_any_routing_good_or_bad_and_runs_repeat(backend, rng):
+    k, n, groups = traits(backend).small_weights(64, 16, 2)
+    (weights, real), x = (
+        draw_weights(rng, "int4", (3, k, n), groups),
+        draw_rows(rng, "int4", (10, k)),
+    )
+    traces, ones = [], np.ones(10)
+
+    @jax.jit
+    def finalize(sizes, index):
+        traces.append(None)
+        return grouped_matmul_finalize_routing(
+            x, weights, sizes, index, num_rows=4, implementation=backend
+        )
+
+    for sizes, lowest in (([2, 0, 7], 0), ([-3, 4, 2**31 - 1], -3)):
+        call = np.int32(sizes), rng.integers(lowest, 4 - lowest, 10, np.int32)
+        got = finalize(*call)
+        assert_close(got, oracle.finalize(x, real, *call, 4, ones, ones), traits(backend).tolerance)
+    assert_same_bits(finalize(*call), got)
+    assert len(traces) == 1
+
+
 @each_backend_and_transformation
+@pytest.mark.promise(5)
 def test_transformations(backend, transformation, rng):
-    k, n, groups = small_weights(backend, 64, 16, 2)
+    k, n, groups = traits(backend).small_weights(64, 16, 2)
     weights, real = draw_weights(rng, "int4", (3, k, n), groups)
 
     def finalize(x, sizes, index, routing_weights):
@@ -49,20 +76,22 @@ def test_transformations(backend, transformation, rng):
         x, index = draw_rows(rng, "int4", (10, k)), rng.integers(0, 4, 10, np.int32)
         examples.append((x, sizes, index, rng.random(10, "f4")))
         wanted.append(oracle.finalize(x, real, sizes, index, 4, np.ones(10), examples[-1][-1]))
-    assert_transforms_on(backend, transformation, finalize, examples, wanted)
+    assert_transforms_on(
+        backend, transformation, finalize, examples, wanted, traits(backend).tolerance
+    )
 
 
-@each_float_backend
-@pytest.mark.parametrize("transformation", TRANSFORMATIONS)
+@each_with_transformation([x for x in BACKENDS if traits(*x.values).floats])
 def test_transformations_of_gradients(backend, transformation, rng):
-    (_, real), ones = draw_weights(rng, "f4", (3, 8, 16)), np.ones(10)
+    dtype = traits(backend).widest
+    (_, real), ones = draw_weights(rng, dtype, (3, 8, 16)), np.ones(10)
 
     def step(x, w, sizes, index, routing_weights, d_out):
         def finalize(x, w):
             options = {"routing_weights": routing_weights, "implementation": backend}
             return grouped_matmul_finalize_routing(x, w, sizes, index, num_rows=4, **options)
 
-        out, pull_back = jax.vjp(finalize, x.astype("f4"), w)
+        out, pull_back = jax.vjp(finalize, x.astype(dtype), w.astype(dtype))
         return out, pull_back(d_out)
 
     examples, wanted = [], []
@@ -70,14 +99,15 @@ def test_transformations_of_gradients(backend, transformation, rng):
         x, index = draw_rows(rng, "int4", (10, 8)), rng.integers(0, 4, 10, np.int32)
         weights, d_out = rng.random(10, "f4"), rng.random((4, 16), "f4")
         examples.append((x, real.astype("f4"), sizes, index, weights, d_out))
-        gradients = oracle.finalize_gradients(x, real, sizes, index, ones, weights, d_out)
+        gradients = wanted_gradients(dtype, x, real, sizes, index, ones, weights, d_out)
         wanted.append((oracle.finalize(x, real, sizes, index, 4, ones, weights), gradients[:2]))
-    assert_transforms(transformation, step, examples, wanted)
+    assert_transforms_on(backend, transformation, step, examples, wanted, 1e-5)
 
 
 @each_float_backend
 def test_replicated_rows_get_the_sum_of_all_column_shards_gradients(backend, rng):
-    (w, real), x = draw_weights(rng, "f4", (2, 4, 6)), draw_rows(rng, "f4", (5, 4))
+    w = rng.integers(-9, 9, (2, 4, 6)).astype(traits(backend).widest)  # whose sums are exact
+    real, x = f64(w), draw_rows(rng, w.dtype, (5, 4))
     split = jax.shard_map(
         lambda x, w: grouped_matmul(x, w, [2, 3], implementation=backend),
         mesh=mesh(columns=2),
@@ -89,7 +119,8 @@ def test_replicated_rows_get_the_sum_of_all_column_shards_gradients(backend, rng
 
 @each_float_backend
 def test_nan_stays_in_its_token_and_its_expert(backend, rng):
-    (w, _), x = draw_weights(rng, "f4", (4, 4, 6)), draw_rows(rng, "f4", (6, 4))
+    dtype = traits(backend).widest
+    (w, _), x = draw_weights(rng, dtype, (4, 4, 6)), draw_rows(rng, dtype, (6, 4))
     x[2, 0] = w[3] = np.nan
 
     def finalize(w):
@@ -115,17 +146,19 @@ def test_empty_arrays(backend, empty):
         call = (x, w, [1] * e, list(range(m)))
         return grouped_matmul_finalize_routing(*call, num_rows=tokens, implementation=backend)
 
-    out, pull_back = jax.vjp(finalize, np.ones((m, k), "f4"), np.ones((e, k, n), "f4"))
+    dtype = traits(backend).widest
+    out, pull_back = jax.vjp(finalize, np.ones((m, k), dtype), np.ones((e, k, n), dtype))
     results = (out, *pull_back(jnp.ones_like(out)))
     assert [x.shape for x in results] == [(tokens, n), (m, k), (e, k, n)]
     assert not any(x.any() for x in results)
 
 
 @each_backend
+@pytest.mark.promise(2, 7)
 def test_a_nan_scale_stays_in_its_token_and_its_expert(backend, rng):
     (weights, _), x = draw_weights(rng, "int4", (4, 32, 8)), draw_rows(rng, "int4", (7, 32))
     weights = Int4Weights(weights.packed, weights.scale.at[1:3].set(np.nan))
-    call = (*fitted(backend, x, weights), [3, 0, 2, 2], [0, 1, 2, 3, -1, 4, 9])
+    call = (*traits(backend).fitted(x, weights), [3, 0, 2, 2], [0, 1, 2, 3, -1, 4, 9])
     x_scale = [1, np.nan, 1, 1, 1, 1, np.nan]
     out = grouped_matmul_finalize_routing(
         *call, num_rows=5, x_scale=x_scale, implementation=backend

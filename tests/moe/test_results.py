@@ -1,26 +1,29 @@
 """What the grouped matmuls compute, on every back end, against NumPy float64."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxaclnn import Int4Weights, grouped_matmul, grouped_matmul_finalize_routing, quantize_int4
 from tests.ascend.harness import beyond, with_samples
-from tests.backends import is_interpreted
+from tests.backends import each, examples, is_interpreted
 from tests.moe import oracle
 from tests.moe.harness import (
+    BACKENDS,
     assert_both_matmuls,
     each_backend,
+    each_backend_that_takes,
     each_float_backend,
-    fitted,
     on_any_routing,
-    sizes_for,
+    traits,
+    wanted_gradients,
 )
 from tests.moe.oracle import draw_routing, draw_rows, draw_weights, pack
-from tests.support import assert_close, assert_same_bits, assert_trees_close, f64
+from tests.support import assert_close, assert_same_bits, assert_trees_close, beside_plain, f64
 
 SIZES = st.lists(st.integers(-1, 13), min_size=4, max_size=4)  # they may total more than m
 
@@ -30,18 +33,19 @@ SIZES = st.lists(st.integers(-1, 13), min_size=4, max_size=4)  # they may total 
     ("kind", "groups", "offset"),
     [("int4", 1, False), beyond("offset", "int4", 3, True), beyond("int4", "int8", 2, True)],
 )
-@pytest.mark.sampled_on_ascend
+@pytest.mark.sampled("ascend")
+@pytest.mark.promise(4)
 def test_any_routing(backend, kind, groups, offset):
     @on_any_routing(backend)
     def _(sizes, rng):
-        assert_both_matmuls(backend, rng, kind, sizes, sizes_for(backend), groups, offset)
+        assert_both_matmuls(backend, rng, kind, sizes, traits(backend).sizes, groups, offset)
 
 
 @each_float_backend
 def test_any_routing_with_float_weights(backend):
     @on_any_routing(backend)
     def _(sizes, rng):
-        assert_both_matmuls(backend, rng, "float32", sizes, sizes_for(backend))
+        assert_both_matmuls(backend, rng, traits(backend).widest, sizes, traits(backend).sizes)
 
 
 @jax.jit(static_argnums=0)
@@ -56,25 +60,35 @@ def float_gradients(backend, sizes, index, d_out, *operands):
 
 
 @each_float_backend
-@given(sizes=SIZES, seed=st.integers(0, 999))
+@examples(sizes=SIZES, seed=st.integers(0, 999))
 def test_float_gradients(backend, sizes, seed):
-    rng = np.random.default_rng(seed)
-    (weights, real), x = draw_weights(rng, "f4", (4, 18, 21)), draw_rows(rng, "f4", (29, 18))
+    rng, dtype = np.random.default_rng(seed), traits(backend).widest
+    (weights, real), x = draw_weights(rng, dtype, (4, 18, 21)), draw_rows(rng, dtype, (29, 18))
     index, *factors = draw_routing(rng, sizes, 29, 7)
     x[np.isnan(factors[0]) | (index < 0)] = np.nan
     d_out = rng.standard_normal((7, 21)).astype("f4")
     got = float_gradients(backend, np.array(sizes), index, d_out, x, weights, *factors)
-    assert_trees_close(got, oracle.finalize_gradients(x, real, sizes, index, *factors, d_out))
+    assert_trees_close(got, wanted_gradients(dtype, x, real, sizes, index, *factors, d_out))
 
 
-@each_float_backend
-@pytest.mark.parametrize(
-    "types", [(jnp.bfloat16,) * 2, (jnp.float16,) * 2, (jnp.float32, jnp.bfloat16)]
-)
-def test_low_precision_floats(backend, types, rng):
+@each(BACKENDS, lambda backend: "float16" in traits(backend).floats)
+@pytest.mark.parametrize(("rows", "entry", "cotangent"), [(8, 0.01, 65536), (4096, 1, 2e-8)])
+def test_float16_gradients_whose_cotangent_float16_cannot_hold(backend, rows, entry, cotangent):
+    x, weights = np.full((rows, 16), entry, "f2"), np.full((1, 16, 4), 0.01, "f2")
+    _, pull_back = jax.vjp(
+        lambda *xw: grouped_matmul(*xw, [rows], implementation=backend), x, weights
+    )
+    d_x, d_weights = pull_back(np.full((rows, 4), cotangent, "f4"))
+    for got, terms in ((d_x, weights[0, 0]), (d_weights, x[:, 0])):
+        np.testing.assert_allclose(f64(got), np.float16(cotangent * f64(terms).sum()), 1e-3)
+
+
+@each_backend_that_takes(("bfloat16",) * 2, ("float16",) * 2, ("float32", "bfloat16"))
+def test_low_precision_floats(backend, case, rng):
+    types = list(map(jnp.dtype, case))
     (weights, real), x = draw_weights(rng, types[1], (2, 64, 9)), draw_rows(rng, types[0], (14, 64))
     d_out = rng.standard_normal((14, 9)).astype(types[0]).astype("f4")
-    d_out[12:] = np.nan
+    d_out[12:] = x[12:] = np.nan
 
     out, pull_back = jax.vjp(
         lambda *xw: grouped_matmul(*xw, [5, 7], implementation=backend), x, weights
@@ -117,7 +131,7 @@ def by_expert(columns, scales):
 class TestKnownValues:
     def test_worked_example(self, backend):
         weights = by_expert([[1, 1], [7, 7], [2, -1]], [1, 1, 0.5])
-        x, weights = fitted(backend, [[1, 2], [3, 4], [-128, 127], [9, 9]], weights)
+        x, weights = traits(backend).fitted([[1, 2], [3, 4], [-128, 127], [9, 9]], weights)
         out = grouped_matmul_finalize_routing(
             x,
             weights,
@@ -135,7 +149,10 @@ class TestKnownValues:
 
     @pytest.mark.parametrize("padding", [0, -1])
     def test_padding_rows(self, backend, padding):
-        call = (*fitted(backend, np.ones((8, 32), "i1"), by_expert([[1] * 32] * 2, [1, 1])), [2, 1])
+        call = (
+            *traits(backend).fitted(np.ones((8, 32), "i1"), by_expert([[1] * 32] * 2, [1, 1])),
+            [2, 1],
+        )
         options = {"routing_weights": [1] * 3 + [np.nan] * 5, "implementation": backend}
         out = grouped_matmul_finalize_routing(
             *call, [0, 1, 1] + [padding] * 5, num_rows=3, **options
@@ -145,7 +162,7 @@ class TestKnownValues:
     @pytest.mark.parametrize("others", with_samples([0, 511], 0))
     def test_terms_are_added_in_row_order(self, backend, others):
         weights = by_expert([[1]] * 4, [2**8, 1, -(2**8), 3])
-        call = (*fitted(backend, np.ones((3 + others, 1), "i1"), weights), [1, 1, 1, others])
+        call = (*traits(backend).fitted(np.ones((3 + others, 1), "i1"), weights), [1, 1, 1, others])
         x_scale = np.float32([2**16, 1, 2**16] + [1] * others)  # CANN's products end at 65504
         index = [others] * 3 + list(range(others))
         first, *later = (
@@ -161,7 +178,7 @@ class TestKnownValues:
         weights = by_expert([[1], [2], [3]], [1, 1, 1])
         sizes = [1, 2**31 - 1, 2**31 - 1]
         out = grouped_matmul(
-            *fitted(backend, np.ones((3, 1), "i1"), weights), sizes, implementation=backend
+            *traits(backend).fitted(np.ones((3, 1), "i1"), weights), sizes, implementation=backend
         )
         assert out[:, 0].tolist() == [1, 2, 2]
 
@@ -169,3 +186,50 @@ class TestKnownValues:
 def test_sums_are_exact_beyond_float32s_integers():
     x = np.concatenate([np.full(2**15, 127), [1], np.full(2**15, -127)]).astype("i1")[None]
     assert grouped_matmul(x, by_expert([[7] * x.size], [1]), [1])[0, 0] == 7
+
+
+SIZES_OF_THREE = st.lists(st.integers(-36, 36), min_size=3, max_size=3)
+
+
+def assert_rows_close(got, want, tolerance):
+    """Each by its own size, so that small rows count beside large ones."""
+    for own, wanted in zip(np.asarray(got), want, strict=True):
+        assert_close(own, wanted, tolerance)
+
+
+@each(BACKENDS, lambda backend: backend != "ascend")  # CANN's products end at float16's range
+@examples(of_experts=SIZES_OF_THREE, of_rows=SIZES_OF_THREE, seed=st.integers(0, 999))
+def test_scales_of_extreme_and_mixed_sizes(backend, of_experts, of_rows, seed):
+    rng = np.random.default_rng(seed)
+    (weights, real), x = draw_weights(rng, "int4", (3, 64, 16), 2), draw_rows(rng, "int4", (9, 64))
+    sizes = 2.0 ** np.reshape(of_experts, (3, 1, 1))
+    weights = Int4Weights(weights.packed, weights.scale * np.float32(sizes))
+    factors = np.float32(2.0 ** np.tile(of_rows, 3)), np.float32(2.0 ** np.tile(of_rows[::-1], 3))
+    call = [3, 3, 3], rng.permutation(9)
+    options = {"x_scale": factors[0], "routing_weights": factors[1], "implementation": backend}
+    got = grouped_matmul_finalize_routing(x, weights, *call, num_rows=9, **options)
+    assert_rows_close(got, oracle.finalize(x, real * sizes, *call, 9, *factors), 1e-5)
+
+
+@each_backend_that_takes(("float32", 1), ("bfloat16", 1), ("float16", 0.1))
+@examples(
+    exponents=st.lists(st.integers(-35, 35), min_size=9, max_size=9), seed=st.integers(0, 999)
+)
+def test_gradients_of_extreme_and_mixed_sizes(backend, case, exponents, seed):
+    """Each expert has its own size of rows, of weights and of cotangents."""
+    rng, dtype, reach = np.random.default_rng(seed), jnp.dtype(case[0]), case[1]
+    of_x, of_weights, of_d_out = 2.0 ** np.round(reach * np.reshape(exponents, (3, 3, 1, 1)))
+    x = (of_x * rng.standard_normal((3, 4, 18))).reshape(12, 18).astype(dtype)
+    weights = (of_weights * rng.standard_normal((3, 18, 21))).astype(dtype)
+    d_out = np.float32(of_d_out * rng.standard_normal((3, 4, 21))).reshape(12, 21)
+    sizes, index, ones = np.full(3, 4), np.arange(12), np.ones(12, "f4")
+
+    out = grouped_matmul(x, weights, sizes, implementation=backend)
+    assert_rows_close(out, oracle.matmul(x, f64(weights), sizes), 1e-5)
+    got = float_gradients(backend, sizes, index, d_out, x, weights, ones, ones)
+    call = x, f64(weights), sizes, index, ones, ones
+    exact, plain = (oracle.finalize_gradients(*call, dy) for dy in (d_out, d_out.astype(dtype)))
+    for parts in zip(got[:2], exact, plain, strict=False):
+        for own, want, rounded in zip(*(np.split(f64(x), 3) for x in parts), strict=True):
+            narrowed = functools.partial(rounded.astype, dtype)
+            assert_close(own, beside_plain(want, narrowed, dtype, times=3))

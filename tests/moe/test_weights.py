@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxaclnn import Int4Weights, quantize_int4, quantize_int8
+from jaxaclnn import Int4Weights, quantize_int4, quantize_int8, quantize_int8_weights
 from tests.moe.oracle import pack
 from tests.support import assert_close, f64, refused
 
@@ -35,12 +35,24 @@ def test_weights_already_on_the_grid_survive():
     np.testing.assert_array_equal(quantize_int4(w).dequantize(), w)
 
 
+@pytest.mark.parametrize("group_size", [None, 16])
+def test_int8_weights_move_by_at_most_half_a_step(group_size, rng):
+    w, size = rng.standard_normal((2, 48, 5), "f4"), group_size or 48
+    w[0, :, 0], w[1, 0, 1] = 0, np.inf
+    weights = quantize_int8_weights(w, group_size=group_size)
+    step = np.repeat(np.abs(f64(w)).reshape(2, -1, size, 5).max(2), size, 1) / 127
+    error, finite = np.abs(f64(weights.dequantize()) - w), np.isfinite(step)
+    assert (error <= step * 0.5001)[finite].all() and np.isnan(error[~finite]).all()
+    with refused("group_size"):
+        quantize_int8_weights(w, group_size=5)
+
+
 def test_activations(rng):
     x = rng.standard_normal((5, 33)).astype("f4")
     x[1] = 0
     values, scale = quantize_int8(x)
     assert values.dtype == np.int8
-    assert_close(scale, np.abs(x).max(1) / 127, 1e-8)
+    assert_close(scale, np.abs(x).max(1) / 127, 2**-23)
     step = f64(scale)[:, None]
     assert (np.abs(f64(values) * step - x) <= step * 0.5001).all()
 

@@ -29,13 +29,13 @@ def test_only_extreme_blocks_take_the_slow_way(cheap_loops, extreme, monkeypatch
 
 
 def test_elements_are_read_only_around_codes_that_look_extreme(monkeypatch, rng):
-    rows_read, judge = [], extremes._by_elements
+    rows_read, judge = [], extremes.by_elements
 
     def spy(lhs, rhs):
         jax.debug.callback(lambda: rows_read.append(lhs.shape[0]))
         return judge(lhs, rhs)
 
-    monkeypatch.setattr(extremes, "_by_elements", spy)
+    monkeypatch.setattr(extremes, "by_elements", spy)
     x = rng.standard_normal((4096, 4))
     for zero_rows, want in [(0, []), (100, [512]), (600, [512, 512])]:
         x[len(x) - zero_rows :] = 0

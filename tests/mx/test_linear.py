@@ -5,12 +5,15 @@ import re
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
+from hypothesis import strategies as st
 
 from jaxaclnn import mx_linear
-from tests.backends import is_interpreted
+from tests.backends import assert_transforms_on, examples, is_interpreted
 from tests.mx import oracle
-from tests.mx.oracle import E4M3, E5M2, each_backend, each_backend_transformed, sizes
+from tests.mx.harness import each_backend, each_backend_and_transformation, traits
+from tests.mx.oracle import E4M3, E5M2
 from tests.support import assert_close, assert_trees_close, refused
 
 
@@ -19,7 +22,7 @@ def product(a, b, types=(E4M3, E4M3)):
     return oracle.values(lhs).T @ oracle.values(rhs)
 
 
-@each_backend_transformed
+@each_backend_and_transformation
 def test_each_matmul_quantizes_along_its_own_sum(backend, transformation, rng):
     linear = functools.partial(mx_linear, gradient_dtype=E5M2, implementation=backend)
 
@@ -27,14 +30,14 @@ def test_each_matmul_quantizes_along_its_own_sum(backend, transformation, rng):
         out, pull_back = jax.vjp(linear, x, w)
         return out, *pull_back(dy)
 
-    rows, k, n = sizes(backend, 40, 33, 35) if transformation == "x64" else (40, 33, 35)
+    rows, k, n = traits(backend).longer(40, 33, 35) if transformation == "x64" else (40, 33, 35)
     shapes = (rows, k), (k, n), (rows, n)
     examples = [tuple(rng.standard_normal(shape, "f4") for shape in shapes) for _ in range(2)]
     wanted = [
         (product(x.T, w), product(dy.T, w.T, (E5M2, E4M3)), product(x, dy, (E4M3, E5M2)))
         for x, w, dy in examples
     ]
-    oracle.assert_transforms_on(backend, transformation, step, examples, wanted)
+    assert_transforms_on(backend, transformation, step, examples, wanted, traits(backend).tolerance)
 
 
 @each_backend
@@ -63,6 +66,19 @@ def test_micro_batches_sum_into_one_donated_buffer(backend, rng):
     parts = (product(x.reshape(40, 64), dy.reshape(40, 48)) for x, dy in zip(xs, dys, strict=True))
     assert_close(total, start + sum(parts))
     assert total.unsafe_buffer_pointer() == address and not leftovers.any()
+
+
+@each_backend
+@examples(
+    exponents=st.lists(st.integers(-50, 50), min_size=3, max_size=3), seed=st.integers(0, 999)
+)
+def test_operands_and_cotangents_of_extreme_sizes(backend, exponents, seed):
+    rng, shapes = np.random.default_rng(seed), [(40, 33), (33, 35), (40, 35)]
+    x, w, dy = (
+        np.float32(2.0**e * rng.standard_normal(s)) for e, s in zip(exponents, shapes, strict=True)
+    )
+    out, pull_back = jax.vjp(functools.partial(mx_linear, implementation=backend), x, w)
+    assert_trees_close((out, *pull_back(dy)), (product(x.T, w), product(dy.T, w.T), product(x, dy)))
 
 
 def test_types_follow_the_operands():

@@ -8,17 +8,12 @@ from hypothesis import assume
 from hypothesis import strategies as st
 
 from jaxaclnn import MXArray, mx_matmul_add, mx_quantize
-from jaxaclnn.mx import xla
-from tests.backends import examples
+from jaxaclnn.mx.problem import Problem
+from jaxaclnn.mx.xla import passes
+from tests.backends import assert_transforms_on, examples
 from tests.mx import oracle
-from tests.mx.oracle import (
-    E4M3,
-    E5M2,
-    assert_product,
-    each_backend,
-    each_backend_transformed,
-    sizes,
-)
+from tests.mx.harness import each_backend, each_backend_and_transformation, traits
+from tests.mx.oracle import E4M3, E5M2, assert_product
 from tests.support import assert_close, assert_same_bits, refused
 
 
@@ -38,7 +33,7 @@ def constant(k, value, codes, dtype=E4M3):
 )
 def test_any_scales(backend, k, types, centres, size, seed):
     """Each block's two scales lie anywhere, and multiply to about 2^size."""
-    k, m, n = sizes(backend, k, 5, 7)
+    k, m, n = traits(backend).longer(k, 5, 7)
     rng, blocks = np.random.default_rng(seed), -(-k // 32)
     centres = np.resize(centres, (blocks, 1))
 
@@ -66,17 +61,18 @@ def test_any_scales(backend, k, types, centres, size, seed):
         (0, constant(32, 1, [254, 0]), constant(32, 1, [254]), [np.inf, 32]),
     ],
 )
-@pytest.mark.sampled_on_ascend
+@pytest.mark.sampled("ascend")
+@pytest.mark.promise(6)
 def test_known_values(backend, acc, lhs, rhs, want):
     acc = np.full((len(want), 1), acc, "f4")
     np.testing.assert_array_equal(mx_matmul_add(acc, lhs, rhs, implementation=backend)[:, 0], want)
     np.testing.assert_array_equal(mx_matmul_add(acc.T, rhs, lhs, implementation=backend)[0], want)
 
 
-@pytest.mark.sampled
 @each_backend
+@pytest.mark.promise(2, 3)
 def test_zeros_nan_and_an_extreme_block_among_ordinary_ones(backend, rng):
-    k, m, n = sizes(backend, 70, 128, 64)
+    k, m, n = traits(backend).longer(70, 128, 64)
     a, b = rng.standard_normal((k, m)), rng.standard_normal((k, n))
     a[:32, 2] = b[64:, 0] = 0
     a[32:64], b[32:64] = a[32:64] * 2.0**-125, b[32:64] * 2.0**125
@@ -90,6 +86,7 @@ def test_zeros_nan_and_an_extreme_block_among_ordinary_ones(backend, rng):
 
 @each_backend
 @pytest.mark.parametrize("shape", [(1, 1, 1), (33, 1, 300), (600, 275, 3), (512, 256, 256)])
+@pytest.mark.promise(4, 7)
 def test_any_size(backend, shape, rng):
     k, m, n = shape
     lhs, rhs = (oracle.quantize(rng.standard_normal((k, columns))) for columns in (m, n))
@@ -99,7 +96,7 @@ def test_any_size(backend, shape, rng):
 
 @each_backend
 @pytest.mark.parametrize("dtype", [E4M3, E5M2])
-@pytest.mark.sampled_on_ascend
+@pytest.mark.sampled("ascend")
 def test_every_element_is_decoded_exactly(backend, dtype):
     every = MXArray(np.arange(256, dtype="u1").view(dtype)[None], np.full((1, 256), 120, "u1"))
     one, want = constant(1, 1, [127]), oracle.values(every)
@@ -111,30 +108,31 @@ def test_every_element_is_decoded_exactly(backend, dtype):
 
 @pytest.mark.parametrize("bfloat16_units", [False, True])
 def test_xla_in_either_type(bfloat16_units, monkeypatch, rng):
-    monkeypatch.setattr(xla, "_has_bfloat16_units", lambda chip: bfloat16_units)
+    monkeypatch.setattr(passes, "_has_bfloat16_units", lambda chip: bfloat16_units)
     x = rng.standard_normal((1100, 4))
     lhs, rhs = oracle.quantize(x * 100), oracle.quantize(x * 1e-20, E5M2)
-    got = xla.matmul_add(None, *jax.tree.map(jnp.asarray, (lhs, rhs)))
+    got = passes.forward(jax.tree.map(jnp.asarray, Problem(None, lhs, rhs)), None)
     assert_product(got, np.zeros((4, 4)), lhs, rhs)
 
 
-@each_backend_transformed
+@each_backend_and_transformation
+@pytest.mark.promise(1, 5)
 def test_transformations(backend, transformation, rng):
     def step(acc, a, b):
         return mx_matmul_add(acc, mx_quantize(a), mx_quantize(b), implementation=backend)
 
     calls, wanted = [], []
-    k, m, n = sizes(backend, 40, 3, 5)
+    k, m, n = traits(backend).longer(40, 3, 5)
     for size in (1, 2.0**120):
         acc, a, b = (rng.standard_normal(shape, "f4") for shape in ((m, n), (k, m), (k, n)))
         calls.append((acc, a * size, b / size))
         lhs, rhs = (oracle.values(oracle.quantize(x)) for x in calls[-1][1:])
         wanted.append(acc + lhs.T @ rhs)
-    oracle.assert_transforms_on(backend, transformation, step, calls, wanted)
+    assert_transforms_on(backend, transformation, step, calls, wanted, traits(backend).tolerance)
 
 
 @each_backend
-@pytest.mark.sampled_on_ascend
+@pytest.mark.sampled("ascend")
 def test_a_donated_accumulator_is_reused(backend):
     x = constant(64, 1, [[127] * 128] * 2)
     add = jax.jit(lambda acc: mx_matmul_add(acc, x, x, implementation=backend), donate_argnums=0)
@@ -147,6 +145,7 @@ def test_a_donated_accumulator_is_reused(backend):
 
 @each_backend
 @pytest.mark.parametrize(("k", "m"), [(0, 2), (40, 0)])
+@pytest.mark.sampled
 def test_empty_arrays(backend, k, m):
     acc = np.ones((m, 3), "f4")
     lhs, rhs = (mx_quantize(np.ones((k, n))) for n in (m, 3))
@@ -154,7 +153,7 @@ def test_empty_arrays(backend, k, m):
 
 
 @each_backend
-@pytest.mark.sampled_on_ascend
+@pytest.mark.sampled("ascend")
 def test_only_the_accumulator_has_a_gradient(backend):
     x, acc = constant(32, 1, [127]), np.ones((1, 1), "f4")
 

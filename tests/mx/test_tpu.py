@@ -5,14 +5,15 @@ import numpy as np
 import pytest
 
 from jaxaclnn import TpuMXTiles
-from jaxaclnn.chips import Chip
+from jaxaclnn.dispatch.chips import Chip
 from jaxaclnn.mx.format import MXArray
+from jaxaclnn.mx.problem import Problem
 from jaxaclnn.mx.tpu.tiles import default_tiles
 from tests.mx import oracle
 from tests.support import f64, refused
 
 
-@pytest.mark.interpreted
+@pytest.mark.stand_in("interpreter")
 @pytest.mark.sampled
 @pytest.mark.parametrize("native_e4m3", [False, True])
 def test_every_element_decodes_under_the_outermost_ordinary_codes(native_e4m3):
@@ -26,7 +27,7 @@ def test_every_element_decodes_under_the_outermost_ordinary_codes(native_e4m3):
 
 def test_default_tiles_share_an_awkward_size_evenly():
     lhs, rhs = (MXArray(np.empty((0, columns)), None) for columns in (1100, 2100))
-    assert default_tiles(Chip("TPU v6 lite"), None, lhs, rhs) == TpuMXTiles(640, 1280, 512)
+    assert default_tiles(Chip("TPU v6 lite"), Problem(None, lhs, rhs)) == TpuMXTiles(640, 1280, 512)
 
 
 @pytest.mark.parametrize(("name", "value"), [("m", 64), ("n", 200), ("k", 128), ("k", 256.0)])

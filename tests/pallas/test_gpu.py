@@ -5,16 +5,19 @@ import numpy as np
 import pytest
 from jax import lax
 
-if jax.__version_info__ < (0, 12):
+from jaxaclnn.core import compat
+
+if not compat.HAS_INTERPRETERS:
     pytest.skip("older interpreters do not raise on a race", allow_module_level=True)
 
-from jax._src import dispatch
-from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxaclnn.pallas import gpu
+from tests.compat import forget_failed_effects, reset_gpu_interpreter
 from tests.support import on_ranks
+
+pytestmark = pytest.mark.extended
 
 X = np.arange(2 * 64 * 64, dtype=np.float32).reshape(128, 64)
 
@@ -63,10 +66,9 @@ def test_a_sound_kernel_passes(x64):
 
 @pytest.fixture
 def forget_the_failure():
-    """Otherwise every later kernel of this process would raise it again."""
     yield
-    dispatch.runtime_tokens.clear()
-    gpu_callbacks.reset_gpu_interpret_mode_state()
+    forget_failed_effects()
+    reset_gpu_interpreter()
 
 
 @pytest.mark.usefixtures("forget_the_failure")

@@ -3,13 +3,13 @@
 import jax
 import numpy as np
 import pytest
-from jax._src import dispatch
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from jaxaclnn.pallas import tpu
+from tests.compat import forget_failed_effects
 
-pytestmark = [pytest.mark.interpreted, pytest.mark.sampled]
+pytestmark = [pytest.mark.stand_in("interpreter"), pytest.mark.sampled]
 X = np.arange(8 * 128, dtype=np.float32).reshape(8, 128)
 
 
@@ -50,6 +50,5 @@ def test_unwritten_memory_is_nan():
 def test_a_planted_race_fails():
     with pytest.raises(Exception, match=r"(?i)race detected"):
         jax.block_until_ready(doubled(X, omit="wait"))
-    # Otherwise every later kernel of this process would raise it again.
-    dispatch.runtime_tokens.clear()
+    forget_failed_effects()
     pltpu.reset_tpu_interpret_mode_state()

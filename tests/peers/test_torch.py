@@ -12,6 +12,7 @@ from torchao.prototype.mx_formats.mx_tensor import ScaleCalculationMode, to_dtyp
 
 import jaxaclnn
 from jaxaclnn.demo import batches, checkpoint, model
+from jaxaclnn.demo.generate import Engine, Request, Sizes, generate
 from tests.support import assert_close
 
 
@@ -69,3 +70,9 @@ def test_a_checkpoint_that_transformers_saved(tied, tmp_path, rng):
     found = checkpoint.find(str(tmp_path))
     got = model.token_losses(checkpoint.load(found), batches.pack([tokens], 40, 1), found.config)
     assert_close(got[:-1], want)
+
+    request = Request(tokens, 24, lambda logits: int(logits.argmax()))
+    engine = Engine(checkpoint.load(found), found.config, Sizes.fitting([request]), "f4", None)
+    list(generate(engine, [request], found.end_tokens))
+    greedy = network.generate(torch.tensor([tokens]), max_new_tokens=24, do_sample=False)
+    assert request.new == greedy[0, 40:].tolist()

@@ -1,1 +1,1 @@
-"""Attention's kernels for Hopper GPUs. Only `tiles` is loaded with the library."""
+"""What the kernels for Hopper and for other GPUs share: all but their loads and products."""

@@ -1,194 +1,138 @@
-"""The backward kernels: one keeps query rows and sums over keys, and one does the reverse.
+"""The backward kernels' arithmetic: one keeps query rows and sums over keys, and one the reverse.
 
 Both recompute the weights. That is seven matmuls in place of five, but every sum stays in one
 warpgroup's registers, so there are no atomic additions and runs repeat exactly.
 
 Each row brings its log-sum-exp in bits, "lse", and an "offset", which is `-delta` times the
 probability of keeping a pair. A logit's gradient is then `weight * (kept * d_weight + offset)`
-over that probability.
+over that probability. One float cannot hold both a large top score and the row's sum, so such a
+score comes apart, as the row's "base". Only masked steps subtract it, so all of that row's are.
 """
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from jaxaclnn.attention.gpu import blocks, pipeline
+from jaxaclnn.attention.formula.scores import LOG2_E, Rows, Scoring
+from jaxaclnn.attention.gpu import blocks
 from jaxaclnn.attention.gpu.blocks import along_rows
-from jaxaclnn.attention.gpu.pipeline import Arrays, Memory
-from jaxaclnn.attention.gpu.schedule import Job
-from jaxaclnn.attention.ranged import LOG2_E, Rows, Scoring
+from jaxaclnn.attention.gpu.jobs import Arrays
+from jaxaclnn.attention.gpu.share import Share, Step, Walk
 
-_ROW_VECTORS = (*Rows._fields[2:], "lse", "offset")
-
-
-def query_kernel(scoring: Scoring, group: int, step: int, inputs: Arrays) -> pipeline.Kernel:
-    """It fills the output "query", and "slopes" with each row's share if that is there."""
-
-    def load(memory: Memory, job: Job, slot: jax.Array) -> jax.Array:
-        return _load_run(memory, job, step, lax.div(job.head, jnp.int32(group)), slot)
-
-    streamed = [name for name in ("key", "value", "key_word") if name in inputs]
-    compute = functools.partial(_query_gradient, scoring, step)
-    return pipeline.Kernel("backward_query", ["query", "d_out"], [streamed], step, load, compute)
+ROW_VECTORS = (*Rows._fields[2:], "base", "lse", "offset")
 
 
-def key_kernel(
-    scoring: Scoring, group: int, step: int, inputs: Arrays, wanted: Collection[str]
-) -> pipeline.Kernel:
-    """It fills the `wanted` outputs, of "key" and "value"."""
+def query_gradient(scoring: Scoring, share: Share, walk: Walk) -> None:
+    """It fills the output "query", and "slopes" with each row's part if that is there."""
+    vector_of = _vectors(share, ROW_VECTORS)
 
-    def load(memory: Memory, job: Job, slot: jax.Array) -> jax.Array:
-        heads = job.head * group, (job.head + 1) * group
-        return lax.fori_loop(*heads, functools.partial(_load_run, memory, job, step), slot)
-
-    return pipeline.Kernel(
-        "_".join(["backward", *wanted]),
-        kept=["key", "value"] if "key" in wanted else ["key"],
-        streams=[[name for name in ("query", "d_out", *_ROW_VECTORS) if name in inputs]],
-        step=step,
-        load=load,
-        compute=functools.partial(_key_gradients, scoring, group, step),
-    )
-
-
-def _load_run(memory: Memory, job: Job, size: int, head: jax.Array, slot: jax.Array) -> jax.Array:
-    (ring,) = memory.streams
-
-    def step(step: jax.Array, slot: jax.Array) -> jax.Array:
-        ring.fill(slot, memory.inputs, head, job.start_of(step, size))
-        return ring.after(slot)
-
-    return lax.fori_loop(0, job.steps, step, slot)
-
-
-def _for_each_step(
-    memory: Memory, job: Job, size: int, body: Callable[..., Any], carry: tuple[Any, jax.Array]
-) -> tuple[Any, jax.Array]:
-    """Folds `body(streamed, first entry, edges to mask, sums)`. It must leave no wgmma running."""
-    (ring,) = memory.streams
-
-    def step(masked: bool, step: jax.Array, carry: tuple[Any, jax.Array]) -> tuple[Any, jax.Array]:
-        sums, slot = carry
-        # Read anew for each step, since there are no registers to keep them in.
-        edges = [pipeline.own_vector(memory.inputs[n], job) for n in ("start", "stop") if masked]
-        ring.wait(slot)
-        streamed = {name: buffer.at[slot] for name, buffer in ring.buffers.items()}
-        sums = body(streamed, job.start_of(step, size), edges, sums)
-        ring.release(slot)
-        return sums, ring.after(slot)
-
-    carry = lax.fori_loop(0, job.masked, functools.partial(step, True), carry)
-    return lax.fori_loop(job.masked, job.steps, functools.partial(step, False), carry)
-
-
-def _query_gradient(
-    scoring: Scoring,
-    size: int,
-    memory: Memory,
-    job: Job,
-    slot: jax.Array,
-    kept: Arrays,
-    release_kept: Callable[[], None],
-) -> jax.Array:
-    own = {n: pipeline.own_vector(x, job) for n, x in memory.inputs.items() if n in _ROW_VECTORS}
-
-    def step(streamed: Arrays, first: jax.Array, edges: Sequence[jax.Array], sums: Any) -> Any:
-        def vector(name: str) -> jax.Array | None:
-            if name in streamed:
-                return blocks.along_columns(streamed[name])
-            return along_rows(own[name], size) if name in own else None
-
-        key = first + blocks.column_numbers(size)
-        pairs = [(kept["query"], streamed["key"]), (kept["d_out"], streamed["value"])]
-        _, d_logits, d_dots = _pair_gradients(scoring, pairs, vector, key)
-        if edges:
-            seen = blocks.inside(edges, first, size)
+    def add_step(step: Step, masked: bool, sums: Any) -> Any:
+        vector = vector_of(step)
+        key = step.first + blocks.column_numbers(share.shape)
+        _, d_logits, d_dots = _pair_gradients(scoring, step, vector, key, masked=masked)
+        if masked:
+            seen = _seen(share, step)
             d_logits, d_dots = jnp.where(seen, d_logits, 0), blocks.zero_outside(seen, d_dots)
         d_query, d_slope = sums
         if d_slope is not None:
             d_slope -= (d_logits * scoring.distance(_rows(vector), key)).sum(1)
-        return *blocks.add_products((d_query, d_dots, streamed["key"])), d_slope
+        return step.add(d_query, {"query": (d_dots, "key")}), d_slope
 
-    d_slope = blocks.row_constant(0) if "slopes" in memory.outputs else None
-    sums = blocks.zeros(kept["query"].shape[1]), d_slope
-    (d_query, d_slope), slot = _for_each_step(memory, job, size, step, (sums, slot))
-    release_kept()
-    share = 1 / scoring.keep_probability
-    pipeline.store_matrix(memory, "query", job, d_query * (scoring.scale * share))
+    rows = share.entries.size
+    d_slope = blocks.row_constant(rows, 0) if "slopes" in share.outputs else None
+    sums, d_slope = walk.fold(add_step, ({"query": blocks.zeros(rows, walk.width("key"))}, d_slope))
+    lacking = _lacking(scoring, share)
+    share.store_matrix("query", _times(sums["query"], scoring.scale * lacking))
     if d_slope is not None:
-        pipeline.store_vector(memory.outputs["slopes"], job, d_slope * share)
-    return slot
+        share.store_vector("slopes", d_slope * lacking)
 
 
-def _key_gradients(
-    scoring: Scoring,
-    group: int,
-    size: int,
-    memory: Memory,
-    job: Job,
-    slot: jax.Array,
-    kept: Arrays,
-    release_kept: Callable[[], None],
-) -> jax.Array:
-    """Blocks are [keys, rows] here, so that they are the left operands of the sums."""
-    own = {n: pipeline.own_vector(x, job) for n, x in memory.inputs.items() if n == "key_word"}
-    key = pipeline.own_entries(job).start + blocks.row_numbers(size)
+def key_gradients(scoring: Scoring, share: Share, walk: Walk) -> None:
+    """It fills the outputs that there are, of "key" and "value"."""
+    vector_of = _vectors(share, ["key_word"])
+    key = share.entries.start + blocks.row_numbers(share.shape)
 
-    def step(
-        streamed: Arrays, first: jax.Array, edges: Sequence[jax.Array], sums: Arrays
-    ) -> Arrays:
-        def vector(name: str) -> jax.Array | None:
-            if name in streamed:
-                return blocks.along_columns(streamed[name])
-            return along_rows(own[name], size) if name in own else None
-
-        pairs = [(kept["key"], streamed["query"])]
-        pairs += [(kept["value"], streamed["d_out"])] if "key" in sums else []
-        used, _, d_dots = _pair_gradients(scoring, pairs, vector, key)
-        factors = {"key": (d_dots, streamed["query"]), "value": (used, streamed["d_out"])}
-        seen = blocks.inside(edges, first, size) if edges else None
-        terms = [
-            (total, lhs if seen is None else blocks.zero_outside(seen, lhs), rhs)
-            for name, total in sums.items()
+    def add_step(step: Step, masked: bool, sums: Arrays) -> Arrays:
+        used, _, d_dots = _pair_gradients(
+            scoring, step, vector_of(step), key, masked=masked, weights_only="key" not in sums
+        )
+        factors = {"key": (d_dots, "query"), "value": (used, "d_out")}
+        seen = _seen(share, step) if masked else None
+        terms = {
+            name: (lhs if seen is None else blocks.zero_outside(seen, lhs), rhs)
+            for name in sums
             for lhs, rhs in [factors[name]]
-        ]
-        return dict(zip(sums, blocks.add_products(*terms), strict=True))
+        }
+        return step.add(sums, terms)
 
-    sums = {name: blocks.zeros(output.shape[2]) for name, output in memory.outputs.items()}
-    sums, slot = lax.fori_loop(
-        0, group, lambda _, carry: _for_each_step(memory, job, size, step, carry), (sums, slot)
-    )
-    release_kept()
-    factors = {"key": scoring.scale, "value": 1}
+    zeros = {name: blocks.zeros(share.entries.size, walk.width(name)) for name in share.outputs}
+    sums = walk.fold(add_step, zeros)
+    factors, lacking = {"key": scoring.scale, "value": 1.0}, _lacking(scoring, share)
     for name, total in sums.items():
-        pipeline.store_matrix(memory, name, job, total * (factors[name] / scoring.keep_probability))
-    return slot
+        share.store_matrix(name, _times(total, factors[name] * lacking))
+
+
+def _vectors(share: Share, kept: Collection[str]) -> Callable[[Step], Callable[[str], Any]]:
+    """For a step, each vector by name, spread over the block; None for one that is not there."""
+    own = {name: share.lasting_vector(name) for name in share.inputs if name in kept}
+
+    def of_step(step: Step) -> Callable[[str], Any]:
+        @functools.cache
+        def vector(name: str) -> jax.Array | None:
+            return along_rows(own[name](), share.step) if name in own else step.vector(name)
+
+        return vector
+
+    return of_step
+
+
+def _seen(share: Share, step: Step) -> jax.Array:
+    """The edges are read anew after the products, since there are no registers to keep them in."""
+    return blocks.inside([share.vector("start"), share.vector("stop")], step.first, share.step)
+
+
+def _lacking(scoring: Scoring, share: Share) -> Any:
+    """What the sums of a job's own entries lack, as one number or as one for each."""
+    if "gain" not in share.inputs:
+        return 1 / scoring.keep_probability
+    return 1 / (scoring.keep_probability * share.vector("gain"))
+
+
+def _times(total: jax.Array, factor: Any) -> jax.Array:
+    return total * (factor if isinstance(factor, float) else along_rows(factor, total.shape[1]))
 
 
 def _pair_gradients(
-    scoring: Scoring, pairs: list[tuple[Any, Any]], vector: Callable[[str], Any], key: jax.Array
+    scoring: Scoring,
+    step: Step,
+    vector: Callable[[str], Any],
+    key: jax.Array,
+    *,
+    masked: bool,
+    weights_only: bool = False,
 ) -> tuple[jax.Array, Any, Any]:
     """The weights that dropout kept, and the gradients of the logits and of the dot products.
 
-    The first of `pairs` gives the dot products, and the second, if the gradients are wanted, the
-    weights' gradient. Nothing is masked yet, and constant factors are left to the sums.
+    Nothing is masked yet, and constant factors are left to the sums.
     """
-    rows, dots = _rows(vector), blocks.during_dots(*pairs[0], blocks.finished)
-    if pairs[1:]:  # starting the sum at the offset saves an addition for each pair
-        (lhs, rhs), offset = pairs[1], vector("offset")
-        (centred,) = blocks.add_products((offset, lhs, rhs.transpose((1, 0))))
+    # Starting the sum at the offset saves an addition for each pair.
+    dots, centred = step.products(None if weights_only else lambda: vector("offset"))
+    rows = _rows(vector)
     scored = scoring.scores(dots, rows, key)
+    if masked:
+        scored -= vector("base")
     used = weights = jnp.exp2(scored * (scoring.factor * LOG2_E) - vector("lse"))
     if rows.first_word is not None:
         kept = scoring.kept(rows, vector("key_word"))
         used = blocks.zero_outside(kept, weights)
-    if not pairs[1:]:
+    if weights_only:
         return used, None, None
-    d_logits = weights * (centred if rows.first_word is None else jnp.where(kept, centred, offset))
+    if rows.first_word is not None:
+        centred = jnp.where(kept, centred, vector("offset"))
+    d_logits = weights * centred
     return used, d_logits, scoring.through_cap(d_logits, dots)
 
 

@@ -16,21 +16,24 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from jaxaclnn.attention import guards, ranged
-from jaxaclnn.attention.problem import Operands, Problem, Result
+from jaxaclnn.attention.formula.ranges import key_ranges, transposed
+from jaxaclnn.attention.formula.scores import Scoring
+from jaxaclnn.attention.kernels import guards, top_scores
+from jaxaclnn.attention.kernels.vectors import key_words
+from jaxaclnn.attention.problem import Operands, Problem, Ranges, Result
 from jaxaclnn.attention.tpu import layout, stream
-from jaxaclnn.attention.tpu.layout import SUBLANES, as_column, matmul, widened
+from jaxaclnn.attention.tpu.layout import as_column, matmul, widened
 from jaxaclnn.attention.tpu.tiles import VMEM_LIMIT, TpuAttentionTiles, largest_divisor
-from jaxaclnn.chips import LANES
-from jaxaclnn.numerics import finite_or, round_up
+from jaxaclnn.core.numerics import exponent_of, finite_or, power_of_two, round_up
+from jaxaclnn.dispatch.chips import LANES, SUBLANES
 from jaxaclnn.pallas.tpu import launch
 
 
 @dataclass(frozen=True)
 class _Settings:
-    scoring: ranged.Scoring
+    scoring: Scoring
     vector_types: Any
-    parties: int  # of query heads that step together, for each key head
+    head_groups: int  # for each key head; the query heads of a group step together
     slopes_wanted: bool
 
 
@@ -63,12 +66,12 @@ def backward(
     query, key, value = operands[:3]
     (total, heads, size), key_heads, (rows, keys) = query.shape, key.shape[1], tiles.backward
     all_rows, all_keys = stream.streamed_length(total, rows), round_up(len(key), keys)
-    ranges = ranged.key_ranges(problem, all_rows)
-    row_ranges = ranged.transposed(ranges, all_keys)
+    ranges = key_ranges(problem, all_rows)
+    row_ranges = transposed(ranges, all_keys)
     terms = guards.row_terms(result, d_out, d_lse)
-    streamed, types = _streamed(problem, operands, ranges, terms, d_out)
+    streamed, types = _streamed(problem, operands, ranges, result, terms, d_out)
     k, v = layout.finite_by_head(key, all_keys), layout.finite_by_head(value, all_keys)
-    words = ranged.key_words(problem, all_keys)
+    words = key_words(problem, all_keys)
     # Each row's share of the slopes' gradient travels as one more feature of the query's.
     depth = round_up(size, 2 * SUBLANES)
     height = depth + SUBLANES * ("slopes" in wanted)
@@ -79,8 +82,8 @@ def backward(
 
     runs = stream.runs(row_ranges, keys, rows)
     together = largest_divisor(heads // key_heads, tiles.backward_heads)
-    parties = heads // key_heads // together
-    settings = _Settings(ranged.Scoring.of(problem, operands), types, parties, height > depth)
+    head_groups = heads // key_heads // together
+    settings = _Settings(Scoring.of(problem, operands), types, head_groups, height > depth)
     word_spec = None if words is None else pl.BlockSpec((1, keys), lambda _, tile, __: (0, tile))
     d_query, d_key, d_value = launch(
         functools.partial(_kernel, settings),
@@ -129,17 +132,20 @@ def backward(
 def _streamed(
     problem: Problem,
     operands: Operands,
-    ranges: ranged.Ranges,
+    ranges: Ranges,
+    result: Result,
     terms: guards.RowTerms,
     d_out: jax.Array,
 ) -> tuple[_Rows, Any]:
     """Every row's arrays, and the tree of its vectors' types."""
     (total, heads, _), all_rows = d_out.shape, len(ranges.start)
-    factor = _headroom(problem, operands.value, d_out)
-    lse = (terms.lse + jnp.log(factor)) / ranged.Scoring.of(problem, operands).factor
-    by_row = lse, terms.delta * factor, jnp.where(jnp.isinf(lse), 0, factor)
+    headroom = _headroom(problem, operands.value, d_out)
+    shift, factor = _normaliser(Scoring.of(problem, operands), result, headroom)
+    shift, factor = jnp.where(terms.idle, jnp.inf, shift), jnp.where(terms.idle, 0, factor)
+    by_row = shift, terms.delta * factor, factor
     *statistics, factor = (jnp.pad(x.T, ((0, 0), (0, all_rows - total))) for x in by_row)
-    scaled = layout.finite_by_head(d_out, all_rows) * factor[..., None].astype(d_out.dtype)
+    wide = layout.finite_by_head(d_out, all_rows).astype(jnp.float32)
+    scaled = (wide * factor[..., None]).astype(d_out.dtype)
     vectors = (*layout.row_vectors(problem, operands, ranges), *statistics)
     words = [lax.bitcast_convert_type(x, jnp.int32) for x in jax.tree.leaves(vectors)]
     stacked = jnp.stack([jnp.broadcast_to(x, (heads, all_rows)) for x in words], 1)
@@ -148,20 +154,30 @@ def _streamed(
     return _Rows(query, scaled, stacked), jax.tree.map(lambda x: x.dtype, vectors)
 
 
+def _normaliser(
+    scoring: Scoring, result: Result, headroom: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """A shift and a factor for each row: its weights are `scoring.exp(score - shift) * factor`.
+
+    The kernel takes only the shift, and finds the factor in the cotangent. That factor is the
+    `headroom`, times what rounding took from the shift: beside a large score, all of the row's sum.
+    """
+    top, row_sum = top_scores.of(scoring, result)
+    # The barrier keeps XLA from cancelling the two `top`.
+    shift = lax.optimization_barrier(top + jnp.log(row_sum * headroom) / scoring.factor)
+    return shift, scoring.exp(shift - top) / row_sum
+
+
 def _headroom(problem: Problem, value: jax.Array, d_out: jax.Array) -> jax.Array:
     """For each row, a power of two that keeps its cotangent's product with any value finite.
 
     A hidden pair then needs only its weight masked, not its gradient too, which costs a tenth of
     the kernel's time. The row's weights are divided by it. It is 1 unless numbers are huge.
     """
-
-    def exponent(x: jax.Array, axis: int | None) -> jax.Array:
-        return (lax.bitcast_convert_type(jnp.abs(x).max(axis), jnp.int32) >> 23) - 126
-
     rows, values = d_out.astype(jnp.float32), finite_or(value.astype(jnp.float32), 0)
     spare = 126 - int(value.shape[2] / problem.keep_probability).bit_length()
-    excess = jnp.clip(exponent(rows, 2) + exponent(values, None) - spare, 0, 126)
-    return lax.bitcast_convert_type((127 - excess) << 23, jnp.float32)
+    excess = exponent_of(jnp.abs(rows).max(2)) + exponent_of(jnp.abs(values).max()) - spare
+    return power_of_two(-jnp.clip(excess, 0, 125))
 
 
 def _kernel(
@@ -191,13 +207,13 @@ def _kernel(
     resident = resident._replace(word=word_ref, transposed=transposed_ref)
 
     def steps(tile: Any) -> jax.Array:
-        return runs.steps[tile] * settings.parties
+        return runs.steps[tile] * settings.head_groups
 
     def place(tile: Any, step: Any) -> tuple[Any, Any]:
         """A step's query heads and their rows."""
-        party = key_head * settings.parties + lax.rem(step, settings.parties)
-        start = runs.start(tile, lax.div(step, settings.parties), rows)
-        return pl.ds(party * together, together), pl.ds(start, rows)
+        head_group = key_head * settings.head_groups + lax.rem(step, settings.head_groups)
+        start = runs.start(tile, lax.div(step, settings.head_groups), rows)
+        return pl.ds(head_group * together, together), pl.ds(start, rows)
 
     def sources(tile: Any, step: Any) -> _Rows:
         heads, span = place(tile, step)
@@ -250,13 +266,13 @@ def _add_gradients(
     scoring, dtype = settings.scoring, loaded.query.dtype
     dtypes, tree = jax.tree.flatten(settings.vector_types)
     vectors = (lax.bitcast_convert_type(loaded.vectors[n : n + 1], x) for n, x in enumerate(dtypes))
-    window, rows, lse, delta = jax.tree.unflatten(tree, vectors)
+    window, rows, shift, delta = jax.tree.unflatten(tree, vectors)
 
     dots = matmul(resident.key[...], loaded.query[...], rhs_axis=1)
     key = first_key + lax.broadcasted_iota(jnp.int32, dots.shape, 0)
     if masked and scoring.softcap is not None:
         dots = jnp.where(jnp.isnan(dots), 0, dots)  # a hidden pair's product may have overflowed
-    exponent = scoring.scores(dots, rows, key) - lse
+    exponent = scoring.scores(dots, rows, key) - shift
     used = weights = scoring.exp(
         jnp.where(window.sees(key), exponent, -jnp.inf) if masked else exponent
     )

@@ -13,19 +13,23 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from jaxaclnn.attention import guards, ranged, scores
+from jaxaclnn.attention.formula import softmax
+from jaxaclnn.attention.formula.ranges import key_ranges
+from jaxaclnn.attention.formula.scores import Scoring
+from jaxaclnn.attention.kernels import guards, top_scores
+from jaxaclnn.attention.kernels.vectors import key_words
 from jaxaclnn.attention.problem import Operands, Problem, Result
 from jaxaclnn.attention.tpu import layout, stream
 from jaxaclnn.attention.tpu.layout import as_column, matmul, widened
 from jaxaclnn.attention.tpu.tiles import VMEM_LIMIT, TpuAttentionTiles, largest_divisor
-from jaxaclnn.chips import LANES
-from jaxaclnn.numerics import round_up
+from jaxaclnn.core.numerics import round_up
+from jaxaclnn.dispatch.chips import LANES
 from jaxaclnn.pallas.tpu import launch
 
 
 @dataclass(frozen=True)
 class _Settings:
-    scoring: ranged.Scoring
+    scoring: Scoring
     steps_per_key_head: int  # along the grid's first axis
 
 
@@ -51,15 +55,15 @@ def forward(problem: Problem, operands: Operands, tiles: TpuAttentionTiles) -> R
     together = largest_divisor(group, tiles.forward_heads)
     all_rows, all_keys = round_up(total, rows), stream.streamed_length(len(key), keys)
 
-    ranges = ranged.key_ranges(problem, all_rows)
+    ranges = key_ranges(problem, all_rows)
     vectors = layout.row_vectors(problem, operands, ranges)
-    sinks = ranged.sinks_of_rows(problem, operands, all_rows)
+    sinks = softmax.sinks_of_rows(problem, operands, all_rows)
     poison = jnp.where(guards.sees_bad_key(operands, ranges).T, jnp.nan, jnp.float32(0))
     vectors, ending = jax.tree.map(lambda x: x[:, None], (vectors, _Ending(poison, sinks)))
     # A row's numbers reach no other row, so the query needs neither zeros for NaN nor padding.
     q = layout.by_head(query, max(total, rows))
     k, v = layout.finite_by_head(key, all_keys), layout.finite_by_head(value, all_keys)
-    words = ranged.key_words(problem, all_keys)
+    words = key_words(problem, all_keys)
     streamed = _Keys(k.swapaxes(1, 2), v, None if words is None else words[None])
     (_, _, depth), width = k.shape, v.shape[2]
 
@@ -77,10 +81,9 @@ def forward(problem: Problem, operands: Operands, tiles: TpuAttentionTiles) -> R
         pltpu.VMEM((2, keys, width), v.dtype),
         None if words is None else pltpu.VMEM((2, 1, keys), words.dtype),
     )
+    scoring = Scoring.of(problem, operands)
     out, *statistics = launch(
-        functools.partial(
-            _kernel, _Settings(ranged.Scoring.of(problem, operands), group // together)
-        ),
+        functools.partial(_kernel, _Settings(scoring, group // together)),
         [stream.runs(ranges, rows, keys)],
         [q, vectors, ending, streamed],
         name="attention_forward",
@@ -100,8 +103,8 @@ def forward(problem: Problem, operands: Operands, tiles: TpuAttentionTiles) -> R
         vmem_limit_bytes=VMEM_LIMIT,
         interpret=tiles.interpret,
     )
-    row_max, row_sum = (x[:, 0, :total].T for x in statistics)
-    return Result(out[:, :total, : value.shape[2]].swapaxes(0, 1), row_max, row_sum)
+    out = out[:, :total, : value.shape[2]].swapaxes(0, 1)
+    return top_scores.result(scoring, out, *(x[:, 0, :total].T for x in statistics))
 
 
 def _kernel(
@@ -112,7 +115,7 @@ def _kernel(
     ending: _Ending,
     streamed: _Keys,
     out_ref: Any,
-    max_ref: Any,
+    top_ref: Any,
     sum_ref: Any,
     state: Result,
     columns: Any,
@@ -153,13 +156,13 @@ def _kernel(
         window = jax.tree.map(lambda ref: ref[0], vectors[0])
         poison = jnp.where(window.is_empty(), 0, poison)
         top_score, total = top_score + poison, total + poison
-        max_ref[head], sum_ref[head], normaliser = settings.scoring.finish(top_score, total, sink)
+        top_ref[head], sum_ref[head], normaliser = settings.scoring.finish(top_score, total, sink)
         out = state.out[head] * widened(as_column(normaliser), out_ref.shape[2])
         out_ref[head] = out.astype(out_ref.dtype)
 
 
 def _attend(
-    scoring: ranged.Scoring,
+    scoring: Scoring,
     q_ref: Any,
     columns: Any,
     loaded: _Keys,
@@ -179,7 +182,7 @@ def _attend(
     before = state.row_max[head]
     state.row_max[head] = row_max = jnp.maximum(before, block.max(1, keepdims=True))
     # Without a mask or ALiBi's slopes, which may be infinite, every row has seen something.
-    shift = scores.shift_for(row_max) if masked or scoring.alibi else row_max
+    shift = softmax.shift_for(row_max) if masked or scoring.alibi else row_max
     weights, decay = scoring.exp(block - widened(shift, keys)), scoring.exp(before - shift)
     # Each lane keeps a sum of its own until the end, since summing across lanes is slow.
     by_lane = functools.reduce(jnp.add, jnp.split(weights, keys // LANES, axis=1))

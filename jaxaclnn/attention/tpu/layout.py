@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxaclnn.attention import ranged
-from jaxaclnn.attention.problem import Operands, Problem
-from jaxaclnn.chips import LANES
-from jaxaclnn.numerics import finite_or, round_up
+from jaxaclnn.attention.formula.scores import Rows
+from jaxaclnn.attention.kernels.vectors import describe_rows
+from jaxaclnn.attention.problem import Operands, Problem, Ranges
+from jaxaclnn.core.numerics import finite_or, round_up
+from jaxaclnn.dispatch.chips import LANES
 
-SUBLANES = 8
 _LOWEST = np.int32(-(2**31))
 
 
@@ -32,10 +32,8 @@ class Window(NamedTuple):
         return self.end == _LOWEST
 
 
-def row_vectors(
-    problem: Problem, operands: Operands, ranges: ranged.Ranges
-) -> tuple[Window, ranged.Rows]:
-    rows = ranged.describe_rows(problem, operands, ranges)
+def row_vectors(problem: Problem, operands: Operands, ranges: Ranges) -> tuple[Window, Rows]:
+    rows = describe_rows(problem, operands, ranges)
     window = Window(_LOWEST - rows.start, _LOWEST + (rows.stop - rows.start))
     return window, rows._replace(start=None, stop=None)
 

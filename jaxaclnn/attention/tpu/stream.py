@@ -13,9 +13,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from jaxaclnn.attention import ranged
-from jaxaclnn.chips import LANES
-from jaxaclnn.numerics import round_up
+from jaxaclnn.attention.kernels.vectors import tile_bounds
+from jaxaclnn.attention.problem import Ranges
+from jaxaclnn.core.numerics import round_up
+from jaxaclnn.dispatch.chips import LANES
 
 
 class Runs(NamedTuple):
@@ -33,8 +34,8 @@ class Runs(NamedTuple):
         return (start >= self.common_start[tile]) & (start + size <= self.common_stop[tile])
 
 
-def runs(ranges: ranged.Ranges, resident: int, streamed: int) -> Runs:
-    bounds = ranged.tile_bounds(ranges, resident)
+def runs(ranges: Ranges, resident: int, streamed: int) -> Runs:
+    bounds = tile_bounds(ranges, resident)
     first = bounds.start // LANES * LANES
     steps = (bounds.stop - first + streamed - 1) // streamed
     return Runs(first, jnp.pad(steps, (0, 1)), bounds.common_start, bounds.common_stop)

@@ -1,19 +1,17 @@
-"""Which calls the TPU kernels take, and with what tiles."""
+"""Tile sizes for attention's TPU kernels."""
 
 from dataclasses import dataclass
 
 import jax.numpy as jnp
 
-from jaxaclnn import arguments
-from jaxaclnn.attention import ranged
 from jaxaclnn.attention.problem import Operands, Problem
-from jaxaclnn.chips import LANES, Chip
+from jaxaclnn.core import arguments
+from jaxaclnn.core.numerics import even_size, round_up
+from jaxaclnn.dispatch.chips import LANES, SMALLEST_VMEM_BYTES, Chip
 from jaxaclnn.errors import require
-from jaxaclnn.numerics import even_size, round_up
 
-VMEM_LIMIT = 56 * 2**20  # the smallest of the chips has 64 MiB
+VMEM_LIMIT = SMALLEST_VMEM_BYTES * 7 // 8
 _LARGEST = 2048
-_MAX_TOKENS = 2**24  # four bounds for each tile have to fit the 1 MiB of scalar memory
 
 
 @dataclass(frozen=True)
@@ -27,6 +25,7 @@ class TpuAttentionTiles:
         backward_heads: the most such heads whose matmuls are scheduled as one block. Each fills
             the pauses of the others, and compiling takes longer.
         interpret: run the kernels in Pallas' interpreter, on any platform.
+        cores: how many share the keys in `paged_attention`; best the number that a device has.
     """
 
     forward: tuple[int, int] = (512, 512)
@@ -34,6 +33,7 @@ class TpuAttentionTiles:
     forward_heads: int = 4
     backward_heads: int = 2
     interpret: bool = False
+    cores: int = 1
 
     def __post_init__(self) -> None:
         for name in ("forward", "backward"):
@@ -44,16 +44,11 @@ class TpuAttentionTiles:
             object.__setattr__(self, name, tuple(sizes.tolist()))
             arguments.static_int(f"{name}_heads", getattr(self, f"{name}_heads"), 1, 8)
         arguments.static_bool("interpret", self.interpret)
+        object.__setattr__(self, "cores", arguments.static_int("cores", self.cores, 1, 8))
 
 
 def largest_divisor(number: int, most: int) -> int:
     return max(n for n in range(1, min(most, number) + 1) if number % n == 0)
-
-
-def refusal(chip: Chip, problem: Problem, operands: Operands) -> str | None:
-    if (tokens := max(len(operands.query), len(operands.key))) > _MAX_TOKENS:
-        return f"the kernel takes up to {_MAX_TOKENS} tokens, not {tokens}"
-    return ranged.refusal(problem, operands, (jnp.bfloat16, jnp.float32))
 
 
 def default_tiles(chip: Chip, problem: Problem, operands: Operands) -> TpuAttentionTiles:
@@ -61,7 +56,7 @@ def default_tiles(chip: Chip, problem: Problem, operands: Operands) -> TpuAttent
     rows, keys = (max(len(x), 1) for x in operands[:2])
     # These chips do twice the arithmetic of a v5e for each byte that they read. Larger tiles waste
     # more at the ends of sequences, so only the side that stays in VMEM grows, and only if long.
-    long = chip.tpu in ("v6e", "7x") and keys >= 2048 * (problem.key_offsets.size - 1)
+    long = chip.tpu.matrix_width > LANES and keys >= 2048 * (problem.key_offsets.size - 1)
     alone = operands.query.shape[1] == operands.key.shape[1]
 
     def fitted(total: int, most: int) -> int:

@@ -1,1 +1,1 @@
-"""The grouped matmul's Mosaic GPU kernels, for Hopper."""
+"""What the kernels for Hopper and for other GPUs share: all but their loads and products."""

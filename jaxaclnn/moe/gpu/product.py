@@ -1,10 +1,10 @@
 """One warpgroup's share of a tile: weights on the left in registers, rows of x on the right.
 
-A wgmma always has 64 rows but as few as 8 columns, so this way round decoding wastes little.
+A warpgroup's product has 64 rows but as few as 8 columns, so this way round decoding wastes little.
 """
 
-import functools
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,19 +15,37 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxaclnn.moe.gpu import registers
-from jaxaclnn.moe.gpu.stages import Operands, Ring, Tile
-from jaxaclnn.moe.gpu.tiles import CHUNK, HALFWORDS, STRIP, Geometry
+from jaxaclnn.moe.gpu.geometry import CHUNK, STRIP, Geometry
+from jaxaclnn.moe.gpu.operands import Operands
+from jaxaclnn.moe.gpu.schedule import Tile
 from jaxaclnn.pallas import gpu
 
 Strips = list[jax.Array]  # each [8, columns]
 
 
 @dataclass(frozen=True)
-class Share:
+class Share(ABC):
+    """A family supplies the loads and products. Its cursor says which stage comes next."""
+
     geometry: Geometry
     operands: Operands
-    ring: Ring
     tile: Tile
+
+    @abstractmethod
+    def long_sums(self, cursor: Any, steps: int) -> tuple[Sequence[jax.Array], Any]:
+        """Each plane's int32 sums over so many stages, and the next cursor."""
+
+    @abstractmethod
+    def in_stage(self, cursor: Any, body: Callable[[Any], Strips]) -> tuple[Strips, Any]:
+        """What `body` makes of the next stage's slot, and the next cursor."""
+
+    @abstractmethod
+    def short_sums(self, slot: Any, base: Any, span: range) -> Sequence[jax.Array]:
+        """Each plane's sums over `base + span` of a stage's k."""
+
+    @abstractmethod
+    def scales(self, slot: Any, number: Any) -> list[Any]:
+        """Of one of a stage's groups: the scales, and any offsets."""
 
     @property
     def row_share(self) -> Any:
@@ -39,12 +57,19 @@ class Share:
 
     @property
     def columns(self) -> Any:
-        place = self.tile.column_tile * self.geometry.column_shares + self.column_share
+        return self._columns_of(self.tile.column_tile)
+
+    @property
+    def out_columns(self) -> Any:
+        return self._columns_of(self.tile.out_tile)
+
+    def _columns_of(self, tile: Any) -> Any:
+        place = tile * self.geometry.column_shares + self.column_share
         return pl.ds(place * self.geometry.columns, self.geometry.columns)
 
     def rows(self, strip: int) -> Any:
         top = self.tile.top + self.row_share * self.geometry.tiles.rows + strip * STRIP
-        return pl.ds(pl.multiple_of(top, STRIP), STRIP)
+        return pl.ds(top, STRIP)
 
     def spread(self, vector: Any, axis: int) -> jax.Array:
         """Loads a vector, and repeats it to fill a strip in which it runs along `axis`."""
@@ -54,38 +79,34 @@ class Share:
         return plgpu.layout_cast(strip, layout)
 
 
-def product(share: Share, slot: jax.Array) -> tuple[Strips, jax.Array]:
-    """The finished float32 results, and the ring's next slot."""
+def product(share: Share, cursor: jax.Array) -> tuple[Strips, jax.Array]:
+    """The finished float32 results, and the next cursor."""
     geometry, operands = share.geometry, share.operands
     if geometry.groups == 1:
-        totals, slot = _long_group(share, 0, geometry.steps, slot)
+        totals, cursor = _long_group(share, 0, geometry.steps, cursor)
     else:
-        totals, slot = _sum_of_groups(share, slot)
+        totals, cursor = _sum_of_groups(share, cursor)
     if operands.bias is not None:
         bias = share.spread(operands.bias.at[share.tile.expert, share.columns], 1)
         totals = [total + bias for total in totals]
     factors = (share.spread(operands.factors.at[share.rows(i)], 0) for i in range(len(totals)))
-    return [total * factor for total, factor in zip(totals, factors, strict=True)], slot
+    return [total * factor for total, factor in zip(totals, factors, strict=True)], cursor
 
 
-def _sum_of_groups(share: Share, slot: jax.Array) -> tuple[Strips, jax.Array]:
-    geometry, ring = share.geometry, share.ring
+def _sum_of_groups(share: Share, cursor: jax.Array) -> tuple[Strips, jax.Array]:
+    geometry = share.geometry
     size, depth = geometry.size, geometry.depth
 
     def add_long_group(group: jax.Array, carry: Any) -> tuple[Strips, jax.Array]:
-        terms, slot = _long_group(share, group, size // depth, carry[1])
-        return list(map(jnp.add, carry[0], terms)), slot
+        terms, cursor = _long_group(share, group, size // depth, carry[1])
+        return list(map(jnp.add, carry[0], terms)), cursor
 
     def add_short_groups(step: jax.Array, carry: Any) -> tuple[Strips, jax.Array]:
-        totals, slot = carry
-        plgpu.barrier_wait(ring.filled.at[slot])
-        totals = _add_stage(share, step, slot, totals)
-        ring.release(slot)
-        return totals, ring.after(slot)
+        return share.in_stage(carry[1], lambda slot: _add_stage(share, step, slot, carry[0]))
 
     zero = jnp.zeros((STRIP, geometry.columns), jnp.float32)
     zero = plgpu.layout_cast(zero, registers.strip_layout(geometry.planes))
-    first = [zero] * (geometry.tiles.rows // STRIP), slot
+    first = [zero] * (geometry.tiles.rows // STRIP), cursor
     if geometry.groups_per_stage:
         return lax.fori_loop(0, geometry.steps, add_short_groups, first)
     return lax.fori_loop(0, geometry.groups, add_long_group, first)
@@ -99,50 +120,27 @@ def _add_stage(share: Share, step: jax.Array, slot: jax.Array, totals: Strips) -
     def add(part: jax.Array, totals: Strips) -> Strips:
         for i, start in enumerate(range(0, span, size)):
             kept, number = range(start, start + size), part * (span // size) + i
-            multiply = functools.partial(_multiply, share, slot, part * span, kept)
-            exact, _ = _exact_sums(geometry, multiply)
-            own = (buffer.at[slot, share.column_share, number] for buffer in share.ring.scales)
-            terms = _scaled(share, step * geometry.groups_per_stage + number, exact, *own)
+            sums, scales = share.short_sums(slot, part * span, kept), share.scales(slot, number)
+            terms = _scaled(share, step * geometry.groups_per_stage + number, sums, *scales)
             totals = list(map(jnp.add, totals, terms))
         return totals
 
     return lax.fori_loop(0, geometry.depth // span, add, totals)
 
 
-def _long_group(share: Share, group: Any, steps: int, slot: jax.Array) -> tuple[Strips, jax.Array]:
-    ring = share.ring
-
-    def multiply(sums: Sequence[Any]) -> jax.Array:
-        def step(_: jax.Array, slot: jax.Array) -> jax.Array:
-            plgpu.barrier_wait(ring.filled.at[slot])
-            _multiply(share, slot, 0, range(share.geometry.depth), sums)
-            ring.release(slot)
-            return ring.after(slot)
-
-        return lax.fori_loop(0, steps, step, slot)
-
-    exact, slot = _exact_sums(share.geometry, multiply)
+def _long_group(share: Share, group: Any, steps: int, cursor: Any) -> tuple[Strips, Any]:
+    sums, cursor = share.long_sums(cursor, steps)
     arrays = (x for x in (share.operands.scale, share.operands.offset) if x is not None)
     own = (array.at[share.tile.expert, group, share.columns] for array in arrays)
-    return _scaled(share, group, exact, *own), slot
-
-
-def _exact_sums(geometry: Geometry, multiply: Callable[[Sequence[Any]], Any]) -> tuple[Strips, Any]:
-    """What `multiply` adds to fresh int32 sums, one for each plane, and what it returns."""
-
-    def add_up(*sums: Any) -> tuple[list[jax.Array], Any]:
-        result = multiply(sums)
-        return [plane[...] for plane in sums], result
-
-    zeros = plgpu.ACC((HALFWORDS, geometry.operand_rows), jnp.int32)
-    sums, result = pl.run_scoped(add_up, *[zeros] * geometry.planes)
-    exact = registers.interleave(sums, geometry.tiles.interpret)
-    return [strip - exact[-1] for strip in exact[:-1]] if geometry.has_bias else exact, result
+    return _scaled(share, group, sums, *own), cursor
 
 
 def _scaled(
-    share: Share, group: Any, exact: Strips, scale_ref: Any, offset_ref: Any = None
+    share: Share, group: Any, sums: Sequence[jax.Array], scale_ref: Any, offset_ref: Any = None
 ) -> Strips:
+    exact = registers.interleave(sums, share.geometry.tiles.interpret)
+    if share.geometry.has_bias:
+        exact = [strip - exact[-1] for strip in exact[:-1]]
     scale = share.spread(scale_ref, 1)
     if share.geometry.planes == 4:
         scale *= 1 / 16
@@ -154,15 +152,12 @@ def _scaled(
     return terms
 
 
-def _multiply(share: Share, slot: jax.Array, base: Any, span: range, sums: Sequence[Any]) -> None:
-    """Adds a stage's products over `base + span` of its k to each plane's sums, and waits."""
-    geometry, ring, layout = share.geometry, share.ring, plgpu.Layout.WGMMA
+def chunks(
+    geometry: Geometry, halfwords: Any, base: Any, span: range
+) -> Iterator[tuple[Any, range, list[jax.Array]]]:
+    """Each chunk that meets `base + span` of a stage's k, the part that does, and its planes."""
     for start in range(span.start // CHUNK * CHUNK, span.stop, CHUNK):
         k = pl.ds(base + start, CHUNK)
-        halfwords = plgpu.load(ring.halfwords.at[slot, share.column_share, k].T, layout=layout)
+        packed = plgpu.load(halfwords.at[k].T, layout=plgpu.Layout.WGMMA)
         kept = range(max(span.start - start, 0), min(span.stop - start, CHUNK))
-        planes = registers.unpack(halfwords, geometry.planes, kept, geometry.tiles.interpret)
-        for plane, total in zip(planes, sums, strict=True):
-            plgpu.wgmma(total, plane, ring.x.at[slot, share.row_share, :, k].T)
-        plgpu.wgmma_wait(geometry.planes)  # this chunk runs on while the next is unpacked
-    plgpu.wgmma_wait(0)
+        yield k, kept, registers.unpack(packed, geometry.planes, kept, geometry.tiles.interpret)

@@ -1,7 +1,7 @@
 """The two steps that regroup a thread's registers, which Pallas cannot express.
 
-An integer wgmma wants k as the minor axis, and CANN packs along n. Loaded as transposed
-halfwords, the weights reach the right threads; what is left happens inside each thread. A wgmma's
+An integer product wants k as the minor axis, and CANN packs along n. Loaded as transposed
+halfwords, the weights reach the right threads; what is left happens inside each thread. Its
 row is then a halfword, and each of the 2 or 4 columns in it belongs to a plane with its own sums.
 
 The interpreter cannot run inline Mosaic code, so it gets each step's meaning on whole arrays. The
@@ -14,13 +14,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
-from jaxlib.mlir.dialects import arith, vector
 
-from jaxaclnn.moe.gpu.tiles import HALFWORDS, STRIP
+from jaxaclnn.core import compat
+from jaxaclnn.moe.gpu.geometry import HALFWORDS, STRIP
+
+arith, vector = map(compat.mlir_dialect, ("arith", "vector"))
 
 _SLOT = 16  # the k that four neighbouring threads hold in one int8 register each
 
@@ -129,7 +130,7 @@ def _each(function: Callable[[Any], Any], registers: np.ndarray) -> np.ndarray:
 def _array(registers: np.ndarray, kind: Any) -> Any:
     layout = kind.layout.to_mgpu()
     shaped = registers.reshape(layout.registers_shape(kind.shape))
-    return mgpu.FragmentedArray(_registers=shaped, _layout=layout, _is_signed=True)
+    return compat.array_in_registers(shaped, layout, is_signed=True)
 
 
 _MOSAIC = Instructions(

@@ -11,14 +11,14 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from jaxaclnn.chips import LANES
+from jaxaclnn.core.numerics import round_up
+from jaxaclnn.dispatch.chips import LANES
 from jaxaclnn.moe.tpu.tiles import (
     MOST_UNROLLED_GROUPS,
     ROW_UNIT,
     TpuGroupedMatmulTiles,
     groups_per_span,
 )
-from jaxaclnn.numerics import round_up
 
 
 class Expert(NamedTuple):

@@ -1,14 +1,14 @@
-"""Which calls the TPU kernel covers, and its tile sizes."""
+"""Tile sizes for the grouped matmul's TPU kernel."""
 
 import math
 from dataclasses import dataclass, replace
 
-from jaxaclnn import arguments
-from jaxaclnn.chips import LANES, Chip
+from jaxaclnn.core import arguments
+from jaxaclnn.core.numerics import ceil_div, round_up
+from jaxaclnn.dispatch.chips import LANES, Chip
 from jaxaclnn.errors import require
 from jaxaclnn.moe.problem import Combine, Problem
 from jaxaclnn.moe.weights import Int4Weights, QuantizedWeights
-from jaxaclnn.numerics import ceil_div, round_up
 
 ROW_UNIT = 32  # the rows of one vector register of int8
 COLUMNS = 8 * LANES  # the int4 columns of one register of words
@@ -20,7 +20,8 @@ _SMEM_WORDS = 240_000  # of the 2^18 that there are
 class TpuGroupedMatmulTiles:
     """Tile sizes for the grouped matmul's TPU kernel; pass one as `implementation=`.
 
-    A tile is always 1024 columns wide, which is one vector register of packed words.
+    A tile is always 1024 columns wide, which is one vector register of packed words. Float weights
+    go into one dot, so `depth` and `dot_depth` do not count for them.
 
     Attributes:
         rows: the rows multiplied at once, a multiple of 32.
@@ -55,34 +56,22 @@ def default_tiles(chip: Chip, problem: Problem) -> TpuGroupedMatmulTiles:
     """The first that fits VMEM, from the fastest down."""
     m, experts = len(problem.x), problem.weights.shape[0]
     # With this many rows, multiplying takes as long as unpacking the weights beside it.
-    balanced = 128 if chip.tpu in ("v5e", "v5p") else 256
+    balanced = chip.tpu.matrix_width
     # Found on the schedules. TPU7x sums in float32, which holds 1024 products of int8 exactly.
-    dot_depth = 128 if chip.tpu in ("v5e", "v5p") else 1024
+    dot_depth = 128 if chip.tpu.matrix_width == LANES else 1024
     rows = min(balanced, round_up(2 * m // max(experts, 1) + 1, ROW_UNIT))
     block_rows = max(min(8 * rows, round_up(m, ROW_UNIT)), rows)
     fastest = TpuGroupedMatmulTiles(rows, block_rows, dot_depth=dot_depth)
     shorter = replace(fastest, block_rows=rows)
     unfused = [replace(tiles, fuse_combine=False) for tiles in (fastest, shorter)]
     options = (fastest, shorter, *unfused)
-    return next((tiles for tiles in options if not misfit(chip, problem, tiles)), _SMALLEST)
+    return next((tiles for tiles in options if not tile_refusal(tiles, chip, problem)), _SMALLEST)
 
 
-def refusal(chip: Chip, problem: Problem) -> str | None:
-    if not isinstance(problem.weights, QuantizedWeights):
-        return "the kernel takes Int4Weights and Int8Weights, not floats"
-    k, groups = problem.weights.shape[1], problem.weights.scale.shape[1]
-    if min(groups, groups_per_span(k // groups)) > MOST_UNROLLED_GROUPS:
-        return (
-            f"{groups} scale groups of {k // groups} rows; the kernel takes groups of a multiple "
-            f"of 8 rows, or at most {MOST_UNROLLED_GROUPS} of any size"
-        )
-    return misfit(chip, problem, default_tiles(chip, problem))
-
-
-def misfit(chip: Chip, problem: Problem, tiles: TpuGroupedMatmulTiles) -> str | None:
+def tile_refusal(tiles: TpuGroupedMatmulTiles, chip: Chip, problem: Problem) -> str | None:
     """Why the chip's memories cannot hold these tiles, if they cannot."""
     needed = vmem_bytes(problem, tiles)
-    if needed > chip.vmem_bytes * 7 // 8:
+    if needed > chip.tpu.vmem_bytes * 7 // 8:
         return f"tiles over k = {problem.x.shape[1]} need {needed >> 20} MiB, more than fits VMEM"
     m, experts = len(problem.x), problem.weights.shape[0]
     visits = ceil_div(m, tiles.block_rows) + min(experts, m)
@@ -93,19 +82,26 @@ def misfit(chip: Chip, problem: Problem, tiles: TpuGroupedMatmulTiles) -> str | 
 
 def vmem_bytes(problem: Problem, tiles: TpuGroupedMatmulTiles) -> int:
     """An upper estimate: two buffers for each block, and room for what the registers spill."""
-    weights = problem.weights
-    assert isinstance(weights, QuantizedWeights)
-    k, groups = round_up(weights.shape[1], LANES), weights.scale.shape[1]
+    weights, combine = problem.weights, _fused(problem, tiles)
+    out_rows = tiles.block_rows if combine is None else combine.num_rows
+    k, out = round_up(problem.x.shape[1], LANES), round_up(out_rows, 8) * COLUMNS * 4
+    if not isinstance(weights, QuantizedWeights):  # a third copy of the operands, for the one dot
+        operands = 2 * k * (COLUMNS + tiles.block_rows) + 4 * LANES * tiles.block_rows
+        return 3 * operands + 2 * out + 24 * tiles.rows * COLUMNS + 2**21
+    groups = weights.scale.shape[1]
     matrix = k * COLUMNS // (2 if isinstance(weights, Int4Weights) else 1)
     scales = (2 * round_up(groups, 8) + 8) * COLUMNS * 4
     rows = tiles.block_rows * (k + 4 * LANES)
-    combine = _fused(problem, tiles)
-    out_rows = tiles.block_rows if combine is None else combine.num_rows
     # The compiler may keep the products of every unrolled dot at once.
     dots = max(min(groups, MOST_UNROLLED_GROUPS), min(k, tiles.depth) // tiles.dot_depth)
     products = 4 * (6 + dots) * (tiles.rows + ROW_UNIT)
     spills = (products + 4 * min(k, tiles.depth)) * COLUMNS + 2**21
-    return 2 * (matrix + scales + rows + round_up(out_rows, 8) * COLUMNS * 4) + spills
+    return 2 * (matrix + scales + rows + out) + spills
+
+
+def gradient_vmem_bytes(tiles: TpuGroupedMatmulTiles) -> int:
+    """Likewise for the weight gradient, whose blocks are at most 1024 by 1024."""
+    return (16 * COLUMNS + 8 * tiles.block_rows + 24 * tiles.rows) * COLUMNS + 2**21
 
 
 def groups_per_span(size: int) -> int:

@@ -3,11 +3,12 @@
 import dataclasses
 from dataclasses import dataclass
 
-from jaxaclnn import arguments
-from jaxaclnn.chips import LANES, Chip
+from jaxaclnn.core import arguments
+from jaxaclnn.core.numerics import ceil_div, even_size, round_up
+from jaxaclnn.dispatch.chips import LANES, Chip
 from jaxaclnn.errors import require
-from jaxaclnn.mx.format import BLOCK, MXArray
-from jaxaclnn.numerics import ceil_div, even_size, round_up
+from jaxaclnn.mx.format import BLOCK
+from jaxaclnn.mx.problem import Problem
 
 _K_STEP = 8 * BLOCK  # a tile's scales must fill whole groups of 8 sublanes
 _SPARE_BYTES = 4 * 2**20  # for the compiler's own use
@@ -38,16 +39,23 @@ class TpuMXTiles:
         arguments.static_bool("interpret", self.interpret)
 
 
-def default_tiles(chip: Chip, acc: object, lhs: MXArray, rhs: MXArray) -> TpuMXTiles:
+def default_tiles(chip: Chip, problem: Problem) -> TpuMXTiles:
     """The smallest tiles that keep the matrix units busy, by the compiler's schedule.
 
     Larger ones would leave fewer steps behind which to hide the accumulator's transfers.
     """
     # A v6e has the most matrix throughput for each vector unit that decodes.
-    largest = TpuMXTiles(1024, 2048 if chip.tpu == "v6e" else 1024, 512)
-    m, n = lhs.shape[1], rhs.shape[1]
-    width = LANES if chip.tpu in ("v5e", "v5p") else 2 * LANES  # of a matrix unit
+    largest = TpuMXTiles(1024, 2048 if chip.tpu.name == "v6e" else 1024, 512)
+    m, n = problem.lhs.shape[1], problem.rhs.shape[1]
+    width = chip.tpu.matrix_width
     return TpuMXTiles(_even(m, largest.m, LANES), _even(n, largest.n, width), largest.k)
+
+
+def tile_refusal(tiles: TpuMXTiles, chip: Chip, problem: Problem) -> str | None:
+    k, m, n = (max(size, 1) for size in (*problem.lhs.shape, problem.rhs.shape[1]))
+    needs, most = vmem_bytes(fitted(tiles, k, m, n)), chip.tpu.vmem_bytes
+    reason = f"they need {needs >> 20} MiB of VMEM, and a {chip.kind} has {most >> 20}"
+    return reason if needs > most else None
 
 
 def fitted(tiles: TpuMXTiles, k: int, m: int, n: int) -> TpuMXTiles:

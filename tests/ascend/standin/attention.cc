@@ -129,6 +129,14 @@ struct Call : Options {
     if (packed != Shape{count * sq, count * skv}) Violation("own masks with unequal lengths");
   }
 
+  // What only the backward operator refuses.
+  void CheckBackward() const {
+    if (!mask) return;
+    bool is_matrix = mode <= 1 && mask->shape.size() == 2;
+    REQUIRE(!is_matrix || (mask->shape == Shape{longest_queries, longest_keys}));
+    REQUIRE((mode != 0 && mode != 4) || pre + next > 0);
+  }
+
   void CheckShift(const aclTensor& pse) {
     i64 count = sequences.size();
     REQUIRE(mode != 7);
@@ -284,10 +292,10 @@ extern "C" int aclnnFlashAttentionVarLenScoreV2GetWorkspaceSize(
     REQUIRE(!softmaxOutOut || Given("softmaxOutOut", softmaxOutOut).size() == 0);
     log += c.Describe();
     return aclOpExecutor{"", {maxima, sums, out}, [=] {
-      for (const Sequence& s : c.sequences) {
-        for (i64 n = 0; n < c.heads; ++n) Forward(c, s, n, maxima, sums, out);
-      }
-    }};
+                           for (const Sequence& s : c.sequences) {
+                             for (i64 n = 0; n < c.heads; ++n) Forward(c, s, n, maxima, sums, out);
+                           }
+                         }};
   });
 }
 SECOND_PHASE(aclnnFlashAttentionVarLenScoreV2)
@@ -302,6 +310,7 @@ extern "C" int aclnnFlashAttentionUnpaddingScoreGradV2GetWorkspaceSize(
     Call c(query, key, value, pseShift, dropMask, attenMask,
            {prefix, actualSeqQLen, actualSeqKvLen, qStartIdx, kvStartIdx, scale, keepProb,
             preTokens, nextTokens, headNum, layout, innerPrecise, sparseMode, pseType});
+    c.CheckBackward();
     REQUIRE(keepProb == 1 || dropMask);
     if (keepProb == 1) c.drop.reset();
     aclDataType type = c.query.type;
@@ -315,10 +324,11 @@ extern "C" int aclnnFlashAttentionUnpaddingScoreGradV2GetWorkspaceSize(
     Given("dpse", dpse);
     log += c.Describe();
     return aclOpExecutor{"", {t.dq, t.dk, t.dv}, [=] {
-      for (const Sequence& s : c.sequences) {
-        for (i64 key_head = 0; key_head < c.key.shape[1]; ++key_head) Backward(c, s, key_head, t);
-      }
-    }};
+                           for (const Sequence& s : c.sequences) {
+                             for (i64 key_head = 0; key_head < c.key.shape[1]; ++key_head)
+                               Backward(c, s, key_head, t);
+                           }
+                         }};
   });
 }
 SECOND_PHASE(aclnnFlashAttentionUnpaddingScoreGradV2)

@@ -17,8 +17,17 @@ using u64 = uint64_t;
 using Shape = std::vector<i64>;
 
 enum aclDataType : int {
-  F32 = 0, F16 = 1, INT8 = 2, INT32 = 3, UINT8 = 4, INT64 = 9, BOOL = 12,
-  BF16 = 27, E5M2 = 35, E4M3 = 36, E8M0 = 37,
+  F32 = 0,
+  F16 = 1,
+  INT8 = 2,
+  INT32 = 3,
+  UINT8 = 4,
+  INT64 = 9,
+  BOOL = 12,
+  BF16 = 27,
+  E5M2 = 35,
+  E4M3 = 36,
+  E8M0 = 37,
 };
 
 // x to the nearest float16 or bfloat16; other types leave it as it is.
@@ -40,7 +49,9 @@ struct aclTensor {
     return data + place * width();
   }
   template <typename Element, typename... Index>
-  Element& As(Index... index) const { return *reinterpret_cast<Element*>(At(index...)); }
+  Element& As(Index... index) const {
+    return *reinterpret_cast<Element*>(At(index...));
+  }
 
   float Load(const char* element) const;
   void Store(char* element, float x) const;
@@ -64,8 +75,10 @@ struct Refusal {
   std::string text;
 };
 
-#define REQUIRE(condition) \
-  if (!(condition)) throw Refusal{161002, "expected " #condition}
+#define REQUIRE(condition)           \
+  if (!(condition)) throw Refusal {  \
+      161002, "expected " #condition \
+    }
 
 // Refuses a tensor that is null, destroyed, or of another type or shape.
 aclTensor Expect(const char* name, T tensor, aclDataType type, const Shape& shape);
@@ -80,7 +93,7 @@ int Plan(const char* name, u64* size, aclOpExecutor** executor,
          const std::function<aclOpExecutor(std::string& log)>& plan);
 int Enqueue(const char* name, void* workspace, u64 size, aclOpExecutor* executor);
 
-#define SECOND_PHASE(name)                                                          \
+#define SECOND_PHASE(name)                                                         \
   extern "C" int name(void* workspace, u64 size, aclOpExecutor* executor, void*) { \
     return Enqueue(#name, workspace, size, executor);                              \
   }

@@ -63,7 +63,8 @@ void InplaceAdd(const aclTensor& x1, const aclTensor& x2, const aclTensor& s1, c
     for (i64 column = 0; column < x.shape[1]; ++column) {
       for (i64 t = 0; t < x.shape[0]; ++t) {
         int code = scales.As<uint8_t>(t / 64, column, t / 32 % 2);
-        columns.push_back(code == 255 ? NAN : std::ldexp(double(x.Load(x.At(t, column))), code - 127));
+        columns.push_back(code == 255 ? NAN
+                                      : std::ldexp(double(x.Load(x.At(t, column))), code - 127));
       }
     }
     return columns;
@@ -115,9 +116,11 @@ extern "C" int aclnnGroupedMatmulFinalizeRoutingGetWorkspaceSize(
 }
 SECOND_PHASE(aclnnGroupedMatmulFinalizeRouting)
 
-extern "C" int aclnnQuantBatchMatmulInplaceAddGetWorkspaceSize(
-    T x1, T x2, T x1Scale, T x2Scale, aclTensor* yRef, bool transposeX1, bool transposeX2,
-    i64 groupSize, u64* size, aclOpExecutor** executor) {
+extern "C" int aclnnQuantBatchMatmulInplaceAddGetWorkspaceSize(T x1, T x2, T x1Scale, T x2Scale,
+                                                               aclTensor* yRef, bool transposeX1,
+                                                               bool transposeX2, i64 groupSize,
+                                                               u64* size,
+                                                               aclOpExecutor** executor) {
   return Plan("aclnnQuantBatchMatmulInplaceAdd", size, executor, [&](std::string&) {
     aclTensor left = Given("x1", x1), right = Given("x2", x2);
     for (const aclTensor& x : {left, right}) {

@@ -171,7 +171,8 @@ int Enqueue(const char* name, void* workspace, u64 size, aclOpExecutor* executor
   Queued job{*executor, workspace};
   Destroy(executor, "executor");
   if (job.executor.name != name) return Failure(161002, "another operator's executor");
-  bool enough = size >= kWorkspace && allocations.count(workspace) && allocations[workspace] >= size;
+  bool enough =
+      size >= kWorkspace && allocations.count(workspace) && allocations[workspace] >= size;
   if (!enough) return Failure(161002, "the workspace is too small");
   if (Sabotaged(name)) return 561000;
   stream.push_back(job);

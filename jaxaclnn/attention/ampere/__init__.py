@@ -1,0 +1,1 @@
+"""Attention on any NVIDIA GPU since sm_80, by `mma` and `cp.async`."""

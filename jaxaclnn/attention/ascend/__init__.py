@@ -1,0 +1,1 @@
+"""Attention on CANN's operators."""

@@ -1,0 +1,1 @@
+"""Attention in C++ on the CPU."""

@@ -1,0 +1,125 @@
+// A pool of keys or values, and the table that says where a sequence's lie in it.
+
+#pragma once
+
+#include "ffi/cpu/floats.h"
+#include "ffi/cpu/memory.h"
+
+namespace jaxaclnn {
+
+// Keys or values [slots, Nkv, size]: packed sequences, or a pool of pages, which may be FP8.
+class Pool {
+ public:
+  Pool(const Call& call, const std::string& name)
+      : array(call.array(name)),
+        size(array.shape[2]),
+        scales_(call.array(name + "_scale")),
+        mantissa_bits_(array.type == Type::kByte ? call.option(name + "_mantissa_bits") : 0) {}
+
+  // Whether bfloat16 holds each real value.
+  bool fits_bfloat16() const {
+    return !scales_ && (array.type == Type::kBfloat16 || mantissa_bits_);
+  }
+
+  // As `ReadRow`, times the head's scale. A slot of -1 holds zeros.
+  JAXACLNN_INLINE bool Read(int64_t slot, int64_t head, float* target) const {
+    if (slot < 0) return std::fill_n(target, RoundUp(size, kLanes), 0.0f), true;
+    const int64_t first = (slot * array.shape[1] + head) * size;
+    const bool finite =
+        mantissa_bits_ ? ReadFloat8(first, target) : ReadRow(array, first, size, target);
+    return scales_ ? Scale(scales_.as<float>()[head], target) : finite;
+  }
+
+  // Whether `Format` reads the real values.
+  bool is_plain() const { return !scales_ && !mantissa_bits_; }
+
+  // Null for a slot of -1.
+  const char* At(int64_t slot) const {
+    return slot < 0 ? nullptr : array.address(slot * array.shape[1] * size);
+  }
+
+  // Queues all heads of `count` slots.
+  void Fetch(const int64_t* slots, int64_t count, Prefetcher& prefetcher) const {
+    const int64_t bytes = array.shape[1] * size * array.element_bytes();
+    for (int64_t start = 0, stop = 1; start < count; start = stop++) {
+      if (slots[start] < 0) continue;
+      while (stop < count && slots[stop] == slots[stop - 1] + 1) stop++;
+      prefetcher.Add({At(slots[start]), bytes, stop - start, bytes});
+    }
+  }
+
+  const Array array;
+  const int64_t size;
+
+ private:
+  // E5M2 is float16's upper byte. E4M3's bits, moved down by one, are a float16 of 1/256 the value.
+  bool ReadFloat8(int64_t first, float* target) const {
+    using Quarters = uint8_t __attribute__((vector_size(kLanes)));
+    Ints not_finite = {};
+    for (int64_t i = 0; i < size; i += kLanes) {
+      Quarters bytes = {};
+      if (i + kLanes <= size) {
+        bytes = Load<Quarters>(array.address(first + i));
+      } else {
+        std::memcpy(&bytes, array.address(first + i), size - i);
+      }
+      Halves bits = __builtin_convertvector(bytes, Halves) << 8;
+      if (mantissa_bits_ == 3) {
+        const Halves magnitude = bits & 0x7F00;
+        bits = (bits & 0x8000) | magnitude >> 1 | ((Halves)(magnitude == 0x7F00) & 0x7E00);
+      }
+      const Floats x = WidenFloat16(bits) * (mantissa_bits_ == 3 ? 256.0f : 1.0f);
+      Store(target + i, x);
+      not_finite |= (Ints)(x - x);
+    }
+    return !Any(not_finite);
+  }
+
+  bool Scale(float scale, float* row) const {
+    Ints not_finite = {};
+    for (int64_t i = 0; i < size; i += kLanes) {
+      const Floats x = Load(row + i) * scale;
+      Store(row + i, x);
+      not_finite |= (Ints)(x - x);
+    }
+    return !Any(not_finite);
+  }
+
+  const Array scales_;
+  const int mantissa_bits_;  // 0 unless it is FP8
+};
+
+class PageTable {
+ public:
+  explicit PageTable(const Call& call)
+      : table_(call.array("page_table")),
+        size_(table_ ? call.option("page_size") : 1),
+        pages_(call.array("key").shape[0] / size_) {}
+
+  explicit operator bool() const { return bool(table_); }
+  int64_t capacity() const { return table_.shape[1] * size_; }
+
+  // For a key within the capacity; -1 if its page does not exist.
+  int64_t Slot(int64_t sequence, uint32_t key) const {
+    const int64_t page = table_.as<int32_t>()[sequence * table_.shape[1] + key / size_];
+    return page < 0 || page >= pages_ ? -1 : page * size_ + key % size_;
+  }
+
+ private:
+  const Array table_;
+  const uint32_t size_;
+  const int64_t pages_;
+};
+
+// Copies each of "rows" to its entry of "slots" in "pages".
+inline void WritePages(const Call& call) {
+  const Array pool = call.array("pages"), rows = call.array("rows"), slots = call.array("slots");
+  const int64_t size = pool.shape[2] * pool.shape[3];
+  for (int64_t row = 0; row < rows.shape[0]; row++) {
+    const int64_t slot = slots.as<int32_t>()[row];
+    if (slot < 0 || slot >= pool.shape[0] * pool.shape[1]) continue;
+    std::memcpy(pool.address(slot * size), rows.address(row * size), size * pool.element_bytes());
+  }
+}
+
+}  // namespace jaxaclnn

@@ -1,0 +1,1 @@
+"""The parts of attention's formula, each written once in Python for all back ends."""

@@ -1,0 +1,1 @@
+"""Attention over a cache of pages, and writing to it."""

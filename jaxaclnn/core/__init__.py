@@ -1,0 +1,1 @@
+"""What every operator needs: argument checks, arithmetic, and behaviour under transformations."""

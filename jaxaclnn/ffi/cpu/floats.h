@@ -1,0 +1,87 @@
+// Reads and writes rows of any float type as float32.
+
+#pragma once
+
+#include <type_traits>
+
+#include "ffi/cpu/call.h"
+#include "ffi/cpu/primitives.h"
+
+namespace jaxaclnn {
+
+// The nearest bfloat16, ties to even.
+JAXACLNN_INLINE Halves RoundToBfloat16(Floats x) {
+  if constexpr (kDotsPairs) {
+    const Shorts twice = NarrowBfloat16(x, x);
+    return Load<Halves>(&twice);
+  }
+  const Words bits = (Words)x;
+  const Words rounded = x == x ? bits + 0x7FFF + (bits >> 16 & 1) : bits | 0x400000;
+  return __builtin_convertvector(rounded >> 16, Halves);
+}
+
+template <Type kType>
+struct Format {
+  static constexpr int kBytes = kType == Type::kFloat32 ? 4 : 2;
+
+  static JAXACLNN_INLINE Floats Read(const void* source) {
+    if constexpr (kType == Type::kFloat16) return WidenFloat16(Load<Halves>(source));
+    if constexpr (kType == Type::kBfloat16) return (Floats)(Widen(Load<Halves>(source)) << 16);
+    return Load(source);
+  }
+
+  static JAXACLNN_INLINE void Write(void* target, Floats x) {
+    if constexpr (kType == Type::kFloat16) {
+      Store(target, NarrowFloat16(x));
+    } else if constexpr (kType == Type::kBfloat16) {
+      Store(target, RoundToBfloat16(x));
+    } else {
+      Store(target, x);
+    }
+  }
+};
+
+// Calls `body` with the `Format` of `type`.
+template <class Body>
+JAXACLNN_INLINE auto WithFormat(Type type, Body body) {
+  if (type == Type::kFloat16) return body(Format<Type::kFloat16>{});
+  if (type == Type::kBfloat16) return body(Format<Type::kBfloat16>{});
+  return body(Format<Type::kFloat32>{});
+}
+
+// Reads `count` elements from `first` on, then zeros up to a whole vector. Says if all are finite.
+JAXACLNN_INLINE bool ReadRow(const Array& array, int64_t first, int64_t count, float* target) {
+  return WithFormat(array.type, [&](auto format) JAXACLNN_INLINE_LAMBDA {
+    const char* source = array.as<char>() + first * format.kBytes;
+    Ints not_finite = {};
+    auto keep = [&](int64_t i, Floats x) {
+      Store(target + i, x);
+      not_finite |= (Ints)(x - x);
+    };
+    int64_t i = 0;
+    for (; i + kLanes <= count; i += kLanes) keep(i, format.Read(source + i * format.kBytes));
+    if (i < count) {
+      char rest[kVectorBytes] = {};
+      std::memcpy(rest, source + i * format.kBytes, (count - i) * format.kBytes);
+      keep(i, format.Read(rest));
+    }
+    return !Any(not_finite);
+  });
+}
+
+// Writes `count` elements from `first` on. `vector_at(i)` gives those from the i-th.
+template <class Source>
+JAXACLNN_INLINE void WriteRow(const Array& array, int64_t first, int64_t count, Source vector_at) {
+  WithFormat(array.type, [&](auto format) {
+    char* target = array.as<char>() + first * format.kBytes;
+    int64_t i = 0;
+    for (; i + kLanes <= count; i += kLanes) format.Write(target + i * format.kBytes, vector_at(i));
+    if (i < count) {
+      char rest[kVectorBytes];
+      format.Write(rest, vector_at(i));
+      std::memcpy(target + i * format.kBytes, rest, (count - i) * format.kBytes);
+    }
+  });
+}
+
+}  // namespace jaxaclnn

@@ -1,0 +1,59 @@
+// Hands XLA's custom call to an operator's `Run`. kernels.py builds the call.
+
+#include <exception>
+#include <string_view>
+
+#include "ffi/cpu/call.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace jaxaclnn {
+namespace {
+
+namespace ffi = xla::ffi;
+
+Array ArrayOf(const ffi::AnyBuffer& buffer) {
+  Type type = ffi::ByteWidth(buffer.element_type()) == 1 ? Type::kByte : Type::kWord;
+  if (buffer.element_type() == ffi::F16) type = Type::kFloat16;
+  if (buffer.element_type() == ffi::BF16) type = Type::kBfloat16;
+  if (buffer.element_type() == ffi::F32) type = Type::kFloat32;
+  return {type, buffer.untyped_data(), {buffer.dimensions().begin(), buffer.dimensions().end()}};
+}
+
+// `words` holds the name of the pass, then those of the inputs, the outputs and the options, each
+// followed by a space.
+ffi::Error Handle(ffi::ThreadPool pool, ffi::RemainingArgs inputs, ffi::RemainingRets outputs,
+                  std::string_view words, ffi::Span<const double> options) try {
+  auto next_word = [&words] {
+    std::string word(words.substr(0, words.find(' ')));
+    words = words.substr(word.size() + 1);
+    return word;
+  };
+  Call call;
+  call.pass = next_word();
+  for (size_t i = 0; i < inputs.size(); i++) {
+    call.arrays[next_word()] = ArrayOf(*inputs.get<ffi::AnyBuffer>(i));
+  }
+  for (size_t i = 0; i < outputs.size(); i++) {
+    call.arrays[next_word()] = ArrayOf(**outputs.get<ffi::AnyBuffer>(i));
+  }
+  for (double value : options) call.options[next_word()] = value;
+  call.pool.threads = pool.num_threads();
+  call.pool.schedule = [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); };
+  Run(call);
+  return ffi::Error::Success();
+} catch (const std::exception& error) {
+  return ffi::Error(ffi::ErrorCode::kInternal, error.what());
+}
+
+}  // namespace
+}  // namespace jaxaclnn
+
+#pragma GCC visibility push(default)
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxaclnn_handler, jaxaclnn::Handle,
+                              xla::ffi::Ffi::Bind()
+                                  .Ctx<xla::ffi::ThreadPool>()
+                                  .RemainingArgs()
+                                  .RemainingRets()
+                                  .Attr<std::string_view>("words")
+                                  .Attr<xla::ffi::Span<const double>>("options"));
+#pragma GCC visibility pop

@@ -1,0 +1,146 @@
+"""An operator's CPU kernels: built and checked on first use, then called through handler.cc."""
+
+import contextlib
+import ctypes
+import functools
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import numpy as np
+
+from jaxaclnn.core.transforms import vary, varying_axes
+from jaxaclnn.dispatch import Hardware
+from jaxaclnn.ffi import cache, probe, register
+from jaxaclnn.ffi.build import Recipe, Unavailable, Unit
+from jaxaclnn.ffi.cpu import variants
+from jaxaclnn.ffi.cpu.variants import Variant
+
+_SHARED = Path(__file__).parent
+# No -ffast-math, which breaks the promises about NaN, and no fusing but where the source asks.
+_FLAGS = ("-O2", "-ftree-vectorize", "-ffp-contract=off", "-fno-math-errno", "-pthread")
+_loading = threading.Lock()
+
+
+class Call(Protocol):
+    """Runs one pass. The kernel finds arrays and options by name; None is an absent array.
+
+    An output with an input's name updates that input in place.
+    """
+
+    def __call__(
+        self,
+        name: str,
+        inputs: Mapping[str, jax.Array | None],
+        outputs: Mapping[str, jax.ShapeDtypeStruct],
+        options: Mapping[str, float],
+    ) -> dict[str, jax.Array]: ...
+
+
+class Comparison(NamedTuple):
+    """Results of the kernels and of the XLA path, as like trees of arrays."""
+
+    what: str
+    got: Any
+    wanted: Any
+    tolerance: float  # of each array's largest entry
+
+
+class Loaded(NamedTuple):
+    path: Path
+    call: Call
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """The C++ in `folder`, which is trusted once all of its `comparisons` agree."""
+
+    name: str
+    folder: Path
+    comparisons: Callable[[Call], Iterable[Comparison]]
+
+    @property
+    def hardware(self) -> Hardware:
+        # An exported program may run in a process that has never heard of these handlers.
+        return Hardware(("cpu",), lambda chip: chip.is_cpu, self.refusal, exportable=False)
+
+    def unit(self, variant: Variant) -> Unit:
+        """The kernels without XLA's handler."""
+        return Unit(
+            (_SHARED / "matrix.cc", *sorted(self.folder.glob("*.cc"))), _FLAGS + variant.flags
+        )
+
+    def recipe(self, variant: Variant) -> Recipe:
+        units = self.unit(variant), Unit((_SHARED / "handler.cc",), ("-O1",))
+        headers = (*sorted(_SHARED.glob("*.h")), *sorted(self.folder.glob("*.h")))
+        return Recipe(f"{self.name}-{variant.name}", units, headers, ("-pthread",))
+
+    def refusal(self, *_: Any) -> str | None:
+        """Why this process cannot use them. The first call builds, loads and checks them."""
+        with _loading:
+            outcome = _outcome(self)
+        return outcome if isinstance(outcome, str) else None
+
+    def loaded(self) -> Loaded:
+        outcome = _outcome(self)
+        assert isinstance(outcome, Loaded), outcome
+        return outcome
+
+
+def assert_agreement(comparisons: Iterable[Comparison]) -> None:
+    for what, got, wanted, tolerance in comparisons:
+        for ours, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(wanted), strict=True):
+            ours, theirs = (np.asarray(x).astype(np.float64) for x in (ours, theirs))
+            allowed = tolerance * np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
+            if not np.allclose(ours, theirs, rtol=0, atol=allowed, equal_nan=True):
+                raise Unavailable(f"{what} differs")
+
+
+@functools.cache
+def _outcome(kernels: Kernels) -> Loaded | str:
+    try:
+        return _load(kernels)
+    except Unavailable as error:
+        return str(error)
+
+
+def _load(kernels: Kernels) -> Loaded:
+    try:
+        device = jax.local_devices(backend="cpu")[0]
+    except RuntimeError as error:
+        raise Unavailable(f"JAX has no CPU device: {error}") from error
+    path = cache.library(kernels.recipe(variants.chosen()))
+    handler = getattr(register.load(path), "jaxaclnn_handler", None)
+    if handler is None:
+        raise Unavailable(f"{path} holds no handler")
+    # Named after the library's bytes, so that no compilation cache mixes two builds up.
+    target = f"jaxaclnn_cpu_{kernels.name}_{path.stem[-8:]}"
+    register.register(target, ctypes.cast(handler, ctypes.c_void_p).value or 0, "cpu")
+    call, passed = functools.partial(_call, target), path.with_suffix(".checked")
+    if not passed.exists():
+        if failure := probe.failure(lambda: assert_agreement(kernels.comparisons(call)), device):
+            raise Unavailable(f"{path} failed its check against the XLA path: {failure}")
+        with contextlib.suppress(OSError):  # each process then checks for itself
+            passed.touch()
+    return Loaded(path, call)
+
+
+def _call(
+    target: str,
+    name: str,
+    inputs: Mapping[str, jax.Array | None],
+    outputs: Mapping[str, jax.ShapeDtypeStruct],
+    options: Mapping[str, float],
+) -> dict[str, jax.Array]:
+    present = {key: x for key, x in inputs.items() if x is not None}
+    operands = vary(list(present.values()))
+    aliases = {list(present).index(key): i for i, key in enumerate(outputs) if key in present}
+    results = jax.ffi.ffi_call(target, list(outputs.values()), input_output_aliases=aliases)(
+        *operands,
+        words="".join(f"{word} " for word in (name, *present, *outputs, *options)),
+        options=np.array(list(options.values()), np.float64),
+    )
+    return dict(zip(outputs, vary(results, varying_axes(operands)), strict=True))

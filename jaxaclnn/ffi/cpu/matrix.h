@@ -1,0 +1,124 @@
+// Matrices of floats in scratch memory, and their products.
+
+#pragma once
+
+#include "ffi/cpu/floats.h"
+#include "ffi/cpu/memory.h"
+
+namespace jaxaclnn {
+
+// One side of a product. The depth is the axis that is summed over.
+struct Factor {
+  const float* data;
+  int64_t stride, depth_stride;
+  bool paired;  // each word holds two bfloat16 that are neighbours along the depth
+};
+
+struct Span {
+  int64_t start = 0, stop = 0;
+
+  int64_t size() const { return stop - start; }
+  bool empty() const { return stop <= start; }
+};
+
+// Whether products of this type are best taken in pairs.
+inline bool PairsFor(Type type) { return kDotsPairs && type == Type::kBfloat16; }
+
+// If it is `paired`, a part must be made ready each time that it has changed, and then serves as a
+// factor rounded to bfloat16. The depth then starts at an even place, and is padded with a zero.
+class Matrix {
+ public:
+  Matrix(int64_t rows, int64_t pitch, bool paired = false)
+      : pitch_(pitch), paired_(kDotsPairs && paired), values_(rows * pitch) {
+    if (paired_) {
+      pairs_along_ = Buffer<float>(rows * pitch / 2);
+      pairs_down_ = Buffer<float>(CeilDiv(rows, 2) * pitch);
+    }
+  }
+
+  int64_t pitch() const { return pitch_; }
+  float* operator[](int64_t row) const { return values_.data() + row * pitch_; }
+  void Zero(Span rows) const { std::fill((*this)[rows.start], (*this)[rows.stop], 0.0f); }
+
+  // As a left factor whose depth runs along the rows, from this corner on.
+  Factor Along(int64_t row, int64_t column) const {
+    if (!is_paired()) return {(*this)[row] + column, pitch_, 1, false};
+    return {&pairs_along_[(row * pitch_ + column) / 2], pitch_ / 2, 1, true};
+  }
+
+  // As either factor, with the depth running down the columns.
+  Factor Down(int64_t row, int64_t column) const {
+    if (!is_paired()) return {(*this)[row] + column, 1, pitch_, false};
+    return {&pairs_down_[row / 2 * pitch_ + column], 1, pitch_, true};
+  }
+
+  void ReadyAlong(Span rows, Span columns) const {
+    if (!is_paired()) return;
+    const int64_t pitch = pitch_, count = columns.size();
+    const float* source = (*this)[rows.start] + columns.start;
+    float* target = &pairs_along_[(rows.start * pitch + columns.start) / 2];
+    for (int64_t row = rows.start; row < rows.stop; row++, source += pitch, target += pitch / 2) {
+      for (int64_t i = 0; i < count; i += kLanes) {
+        Store(target + i / 2, RoundToBfloat16(Load(source + i)));
+      }
+    }
+  }
+
+  void ReadyDown(Span rows, Span columns) const {
+    if (!is_paired()) return;
+    const int64_t pitch = pitch_, count = columns.size();
+    const float* source = (*this)[rows.start] + columns.start;
+    float* target = &pairs_down_[rows.start / 2 * pitch + columns.start];
+    for (int64_t row = rows.start; row < rows.stop;
+         row += 2, source += 2 * pitch, target += pitch) {
+      for (int64_t i = 0; i < count; i += kLanes) {
+        const Floats below = row + 1 < rows.stop ? Load(source + pitch + i) : Floats{};
+        const Shorts both = NarrowBfloat16(Load(source + i), below);
+        Store(target + i, Shuffle<Riffle>(both, both));
+      }
+    }
+  }
+
+ private:
+  bool is_paired() const { return kDotsPairs && paired_; }
+
+  int64_t pitch_;
+  bool paired_;
+  Buffer<float> values_, pairs_along_, pairs_down_;
+};
+
+// Adds the word at `left`, in every lane, times each of `columns`.
+template <bool kPaired, int kVectors>
+JAXACLNN_INLINE void AddProducts(const float* left, const Floats (&columns)[kVectors],
+                                 Floats (&sums)[kVectors]) {
+  const Floats row = (Floats)(Load<uint32_t>(left) + Words{});  // a pair's bits are no float
+  JAXACLNN_UNROLL
+  for (int v = 0; v < kVectors; v++) {
+    if constexpr (kPaired) {
+      sums[v] = DotPairs(row, columns[v], sums[v]);
+    } else {
+      sums[v] = MultiplyAdd(row, columns[v], sums[v]);
+    }
+  }
+}
+
+// The height of the next tile when `left` rows remain. The last two share evenly.
+constexpr int64_t TileHeight(int64_t left, int64_t most) {
+  return left <= most ? left : std::min((left + 1) / 2, most);
+}
+
+enum class Mode { kStore, kAdd };
+
+struct Product {
+  Factor left, right;
+  int64_t rows, columns, depth;  // the columns are rounded up to whole vectors
+  Mode mode;
+  float* target;
+  int64_t target_pitch;
+};
+
+// Each entry is summed from zero in the order of the depth, so its bits do not depend on the sizes
+// of the other two axes. `prefetcher` advances meanwhile.
+void Multiply(const Product& product, Prefetcher& prefetcher);
+
+}  // namespace jaxaclnn

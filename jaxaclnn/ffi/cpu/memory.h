@@ -1,0 +1,128 @@
+// Scratch memory, filling outputs, and fetching ahead.
+
+#pragma once
+
+#include <sys/mman.h>
+
+#include <new>
+
+#include "ffi/cpu/threads.h"
+
+namespace jaxaclnn {
+
+// Starts on a cache line, and holds anything at first.
+template <class T>
+class Buffer {
+ public:
+  Buffer() = default;
+  explicit Buffer(int64_t size) : data_(static_cast<T*>(operator new(size * sizeof(T), kAlign))) {}
+
+  T* data() const { return data_.get(); }
+  T& operator[](int64_t index) const { return data()[index]; }
+
+ private:
+  static constexpr std::align_val_t kAlign{kLineBytes};
+  struct Free {
+    void operator()(T* data) const { operator delete(data, kAlign); }
+  };
+  std::unique_ptr<T, Free> data_;
+};
+
+// A pitch for rows of `count` floats: an odd number of lines, so that they spread over the cache.
+constexpr int64_t PitchFor(int64_t count) {
+  constexpr int64_t kLine = kLineBytes / 4;
+  return (CeilDiv(count, kLine) | 1) * kLine;
+}
+
+// A large output is fresh from the system, and touching it 4 KiB at a time can take as long as
+// computing it.
+inline void AskForLargePages([[maybe_unused]] const Array& output) {
+#ifdef MADV_HUGEPAGE
+  constexpr int64_t kPage = 2 << 20;
+  int64_t skipped = -reinterpret_cast<uintptr_t>(output.data) % kPage;
+  int64_t bytes = output ? (output.size() * output.element_bytes() - skipped) / kPage * kPage : 0;
+  if (bytes > 0) madvise(output.as<char>() + skipped, bytes, MADV_HUGEPAGE);
+#endif
+}
+
+// Zeroes `array`, if it is there, from `first_row` on along its first axis.
+inline void ZeroFrom(const ThreadPool& pool, const Array& array, int64_t first_row) {
+  if (!array || first_row >= array.shape[0]) return;
+  constexpr int64_t kPiece = 2 << 20;
+  int64_t first = array.size() / array.shape[0] * first_row;
+  int64_t bytes = (array.size() - first) * array.element_bytes();
+  std::atomic<int64_t> taken{0};
+  RunTogether(pool, ThreadsFor(pool, CeilDiv(bytes, kPiece), bytes / 8.0), [&] {
+    for (int64_t start; (start = taken.fetch_add(kPiece)) < bytes;) {
+      std::memset(array.address(first) + start, 0, std::min(kPiece, bytes - start));
+    }
+  });
+}
+
+// Rows of `bytes` each, `pitch` bytes apart.
+struct Region {
+  const char* first = nullptr;
+  int64_t pitch = 0, rows = 0, bytes = 0;
+};
+
+// Brings what is needed next into the cache, a few lines at a time between pieces of arithmetic.
+// The processor does not see such short rows coming, and stalls if it is asked for many at once.
+class Prefetcher {
+ public:
+  void Clear() { next_ = stop_ = added_ = begun_ = current_.rows = 0; }
+
+  void Add(Region region) {
+    if (added_ == kMostRegions || region.rows <= 0) return;
+    if (region.pitch == region.bytes) region = {region.first, 0, 1, region.rows * region.bytes};
+    regions_[added_++] = region;
+  }
+
+  // For a caller that spreads them more finely: it passes `lines` from the result on to `Touch`.
+  JAXACLNN_INLINE uintptr_t Claim(int64_t lines) {
+    if (next_ + lines * kLineBytes <= stop_)
+      return std::exchange(next_, next_ + lines * kLineBytes);
+    FetchAcrossRows(lines);
+    return reinterpret_cast<uintptr_t>(this);  // which is in the cache already
+  }
+
+  static JAXACLNN_INLINE void Touch(uintptr_t address) {
+    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+  }
+
+  JAXACLNN_INLINE void Fetch(int64_t lines) {
+    if (next_ + lines * kLineBytes > stop_) return FetchAcrossRows(lines);
+    for (int64_t line = 0; line < lines; line++) Touch(next_ + line * kLineBytes);
+    next_ += lines * kLineBytes;
+  }
+
+ private:
+  __attribute__((noinline)) void FetchAcrossRows(int64_t lines) {
+    while (lines > 0 && (next_ < stop_ || NextRow())) {
+      const int64_t here = std::min<int64_t>(lines, (stop_ - next_) / kLineBytes);
+      Fetch(here);
+      lines -= here;
+    }
+  }
+
+  bool NextRow() {
+    if (current_.rows > 1) {
+      current_.rows--;
+      current_.first += current_.pitch;
+    } else if (begun_ < added_) {
+      current_ = regions_[begun_++];
+    } else {
+      return false;
+    }
+    const uintptr_t first = reinterpret_cast<uintptr_t>(current_.first);
+    next_ = first / kLineBytes * kLineBytes;
+    stop_ = RoundUp(first + current_.bytes, kLineBytes);
+    return true;
+  }
+
+  static constexpr int kMostRegions = 8;
+  uintptr_t next_ = 0, stop_ = 0;
+  Region current_, regions_[kMostRegions];
+  int64_t added_ = 0, begun_ = 0;
+};
+
+}  // namespace jaxaclnn

@@ -1,0 +1,87 @@
+"""The expert layer with each matmul split by itself, by tokens and by the inner width.
+
+On automatic axes XLA may split the two differently, so no device's order of rows can pass from one
+to the other. Between them there is a row for each choice, in the tokens' order.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxaclnn.core import sharding
+from jaxaclnn.dispatch.layouts import NamedAxes, Shard
+from jaxaclnn.dispatch.partitioning import over_devices
+from jaxaclnn.layers.feed_forward import Experts, FeedForward, Rows, tokens_for, with_down_bias
+from jaxaclnn.moe import sharded
+from jaxaclnn.moe.routing import Routing, route
+
+
+def layer(
+    named: NamedAxes | None,
+    network: FeedForward,
+    routed: Experts,
+    shared: Experts | None,
+    x: jax.Array,
+    ids: jax.Array,
+    weights: jax.Array,
+) -> jax.Array:
+    named = named and tuple(pair for pair in named if pair[0] != "experts")
+    ids, weights = (sharding.rows_like(x, choices) for choices in (ids, weights))
+    out = _routed(named, network, routed, x, ids, weights)
+    if shared is not None:
+        live, every = (ids != -1).any(1, keepdims=True), jnp.arange(shared.size, dtype=jnp.int32)
+        chosen = jnp.where(live, every[None], -1)
+        out += _routed(named, network, shared, x, chosen, jnp.ones_like(chosen, jnp.float32))
+    return out.astype(x.dtype)
+
+
+def _routed(
+    named: NamedAxes | None,
+    network: FeedForward,
+    experts: Experts,
+    x: jax.Array,
+    ids: jax.Array,
+    weights: jax.Array,
+) -> jax.Array:
+    (tokens, choices), count = ids.shape, experts.size
+
+    def by_expert(ids: jax.Array, weights: jax.Array | None = None) -> Routing:
+        """Its index counts choices, not tokens."""
+        column = None if weights is None else weights.reshape(-1, 1)
+        return route(ids.reshape(-1, 1), column, num_experts=count)
+
+    def project_up(shard: Shard, x: Rows, ids: jax.Array, up: Any) -> list[jax.Array]:
+        sizes, choice, _ = by_expert(ids)
+        rows = x.at(choice // choices, network.implementation)
+        return [network.combined(rows, matrices, sizes, choice, ids.size) for matrices in up]
+
+    def project_down(
+        shard: Shard, hidden: Rows, ids: jax.Array, weights: Any, down: Any
+    ) -> jax.Array:
+        sizes, choice, factors = by_expert(ids, weights)
+        rows = hidden.at(choice, network.implementation)
+        return network.combined(rows, down, sizes, choice // choices, len(ids), factors)
+
+    products = over_devices(
+        project_up,
+        {"x": tokens_for(experts.up, x), "ids": ids, "up": experts.ups},
+        {"x": "tokens", "ids": "tokens", "up": ". . inner"},
+        [jax.ShapeDtypeStruct((ids.size, up.shape[2]), jnp.float32) for up in experts.ups],
+        "tokens inner",
+        {"tokens": tokens, "inner": sharded.units(experts.up)["columns"]},
+        named,
+        differentiable=True,
+    )
+    hidden = network.activated(experts, products, ids.ravel())
+    out = over_devices(
+        project_down,
+        {"hidden": hidden, "ids": ids, "weights": weights, "down": experts.down},
+        {"hidden": "tokens inner", "ids": "tokens", "weights": "tokens", "down": ". inner"},
+        jax.ShapeDtypeStruct((tokens, experts.down.shape[2]), jnp.float32),
+        "tokens",
+        {"tokens": tokens, "inner": sharded.units(experts.down)["inner"]},
+        named,
+        differentiable=True,
+    )
+    return with_down_bias(experts, ids, weights, out)

@@ -1,0 +1,1 @@
+"""The grouped matmul on any NVIDIA GPU since sm_80, by `mma` and `cp.async`."""

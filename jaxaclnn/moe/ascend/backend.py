@@ -1,0 +1,49 @@
+"""Which calls CANN's grouped matmul takes."""
+
+from jaxaclnn.ascend import plugin
+from jaxaclnn.ascend.limits import outside
+from jaxaclnn.dispatch import Backend
+from jaxaclnn.dispatch.chips import Chip
+from jaxaclnn.moe.ascend import passes
+from jaxaclnn.moe.problem import FORWARD_FIELDS, Forward, Problem
+from jaxaclnn.moe.weights import Int4Weights
+from jaxaclnn.vendor import limits
+
+_PAGE_K, _PAGE_N = 2048, 7168
+
+
+def _refusal(chip: Chip, problem: Problem) -> str | None:
+    """What CANN's own checks reject."""
+    weights = problem.weights
+    if not isinstance(weights, Int4Weights):
+        return "CANN's operator takes int4 weights only"
+    if weights.offset is not None:
+        return "CANN's operator takes no weight offset"
+    experts, k, n = weights.shape
+    if k % 64 or not 128 < k <= 18432:
+        return f"CANN's operator takes k from 192 to 18432 in steps of 64, not {k}"
+    if n % 8 or n <= 64:
+        return f"CANN's operator takes n from 72 in steps of 8, not {n}"
+    return _outside_the_page(problem, (experts, _PAGE_K, _PAGE_N))
+
+
+def _default_refusal(chip: Chip, problem: Problem) -> str | None:
+    """Unasked, only the one k and n that CANN documents go to it."""
+    documented = _outside_the_page(problem, problem.weights.shape)
+    return documented or plugin.refusal(plugin.GROUPED_MATMUL)
+
+
+def _outside_the_page(problem: Problem, shape: tuple[int, ...]) -> str | None:
+    assert isinstance(problem.weights, Int4Weights)
+    m, groups = len(problem.x), problem.weights.scale.shape[1]
+    return outside(limits.grouped_matmul, m, shape, groups, 0, m)
+
+
+FORWARD = Backend[Forward](
+    "ascend",
+    lambda: passes.forward,
+    FORWARD_FIELDS,
+    plugin.HARDWARE,
+    refusal=_refusal,
+    default_refusal=_default_refusal,
+)

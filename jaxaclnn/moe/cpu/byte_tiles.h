@@ -1,0 +1,299 @@
+// The inner loops of every product of integers: a tile of sums stays in registers.
+
+#pragma once
+
+#include "moe/cpu/panel.h"
+
+namespace jaxaclnn {
+
+constexpr int kByteTileRows = 6, kByteTileVectors = kSums / kByteTileRows;
+constexpr int kStreamedSteps = 16,
+              kStreamedDepth = 4 * kStreamedSteps;  // of a slab that is streamed
+// After a run a tile's sums leave their registers, which narrow ones must before they overflow.
+constexpr int kRunSteps = kNarrowSums ? 16 : kSlabSteps, kRunDepth = 4 * kRunSteps;
+constexpr int kPanelSums = 2 * kLineBytes;  // room for those of one row
+
+// One row's share of a slab, as the tiles take it.
+struct PackedRow {
+  // Returns the sum of the `depth` bytes.
+  int32_t Pack(const int8_t* bytes, int64_t depth, int zero) {
+    if (depth == kSlabDepth) {
+      std::memcpy(fours, bytes, kSlabDepth);
+    } else {
+      std::memset(fours, 0, kSlabDepth);
+      std::memcpy(fours, bytes, depth);
+    }
+    int32_t total = 0;
+    for (int run = 0; run * kRunDepth < depth; run++) {
+      Ints lanes = {};
+      for (int i = 0; i < kRunSteps; i += kLanes) {
+        lanes = DotBytes(Bytes{} + 1, Load<Ints>(&fours[run * kRunSteps + i]), lanes);
+      }
+      if constexpr (kNarrowSums) {
+        const Shorts halves = Fold<2>((Shorts)lanes);
+        total += int16_t(halves[0]) + int16_t(halves[1]);
+        starts[run] = ((Ints)(halves * uint16_t(-zero)))[0];
+      } else {
+        const int32_t sum = Fold(lanes)[0];
+        total += sum;
+        starts[run] = sum * -zero;
+      }
+    }
+    return total;
+  }
+
+  int32_t fours[kSlabSteps];               // four bytes for each step
+  int32_t starts[kSlabSteps / kRunSteps];  // of each run's sums
+};
+
+// How a panel is kept.
+enum class Form {
+  kBytes,    // whole bytes
+  kNibbles,  // each plane apart
+  kPaired,   // two planes in a vector, which the tile splits: few rows would not repay more
+};
+
+constexpr int StepVectors(Form form) { return (form == Form::kNibbles ? 2 : 1) * kPlaneVectors; }
+
+// Where a panel's finished sums go, times its scales.
+struct Scaling {
+  alignas(kLineBytes) float scales[kPanelSums];
+  float* products;
+  int64_t pitch;
+  bool is_first;  // of the scale groups, so the products hold nothing yet
+};
+
+template <Form kForm, int kRows, int kVectors = kByteTileVectors>
+struct ByteTile {
+  static constexpr int kInPanel = (kForm == Form::kBytes ? 1 : 2) * kPlaneVectors / kVectors;
+  static constexpr int kStride = StepVectors(kForm);
+
+  JAXACLNN_INLINE ByteTile(const PackedRow* rows, int64_t run, const Bytes* panel, int64_t number)
+      : x(rows),
+        weights(panel + run * kRunSteps * kStride + number * (kStride / kInPanel)),
+        first(run * kRunSteps) {
+    asm volatile(""
+                 : "+r"(x));  // or the compiler loads all of x once for all tiles, only to spill it
+    JAXACLNN_UNROLL
+    for (int r = 0; r < kRows; r++) {
+      JAXACLNN_UNROLL
+      for (Ints& sum : sums[r]) sum = x[r].starts[run] + Ints{};
+    }
+  }
+
+  JAXACLNN_INLINE void Multiply(int64_t step) {
+    Bytes columns[kVectors];
+    JAXACLNN_UNROLL
+    for (int v = 0; v < kVectors; v += 2) {
+      if constexpr (kForm == Form::kPaired) {
+        SplitNibbles(weights[step * kStride + v / 2], columns + v);
+      } else {
+        columns[v] = weights[step * kStride + v];
+        columns[v + 1] = weights[step * kStride + v + 1];
+      }
+    }
+    JAXACLNN_UNROLL
+    for (int r = 0; r < kRows; r++) {
+      const Ints four = x[r].fours[first + step] + Ints{};
+      JAXACLNN_UNROLL
+      for (int v = 0; v < kVectors; v++) sums[r][v] = DotBytes(columns[v], four, sums[r][v]);
+    }
+  }
+
+  JAXACLNN_INLINE void Write(int32_t* panel_sums, int64_t number, bool adds) const {
+    int32_t* target = panel_sums + number * kVectors * kLanes;
+    adds ? WriteTo<true>(target) : WriteTo<false>(target);
+  }
+
+  template <bool kAdds>
+  JAXACLNN_INLINE void WriteTo(int32_t* target) const {
+    JAXACLNN_UNROLL
+    for (int r = 0; r < kRows; r++) {
+      JAXACLNN_UNROLL
+      for (int v = 0; v < kVectors; v++) {
+        int32_t* place = target + r * kPanelSums + v * kLanes;
+        Store(place, kAdds ? Load<Ints>(place) + WidenSums(sums[r][v]) : WidenSums(sums[r][v]));
+      }
+    }
+  }
+
+  // In place of `Write`, for a group's last slab: scales the sums on their way to the products.
+  template <bool kAdds>
+  JAXACLNN_INLINE void ScaleInto(const Scaling& scaling, int64_t row, const int32_t* panel_sums,
+                                 int64_t number) const {
+    const int64_t left = number * kVectors * kLanes, pitch = scaling.pitch;
+    float* target = scaling.products + row * pitch + left;
+    const bool is_first = scaling.is_first;
+    Floats scales[kVectors];
+    JAXACLNN_UNROLL
+    for (int v = 0; v < kVectors; v++) scales[v] = -Load(scaling.scales + left + v * kLanes);
+    JAXACLNN_UNROLL
+    for (int r = 0; r < kRows; r++, target += pitch) {
+      JAXACLNN_UNROLL
+      for (int v = 0; v < kVectors; v++) {
+        Ints exact = sums[r][v];
+        if constexpr (kAdds) exact += Load<Ints>(panel_sums + r * kPanelSums + left + v * kLanes);
+        const Floats earlier = is_first ? Floats{} : Load(target + v * kLanes);
+        Store(target + v * kLanes,
+              MultiplyAdd(__builtin_convertvector(exact, Floats), scales[v], earlier));
+      }
+    }
+  }
+
+  const PackedRow* x;
+  const Bytes* weights;
+  const int64_t first;
+  Ints sums[kRows][kVectors];
+};
+
+// Rows of x times panels that lie side by side.
+struct SlabProduct {
+  const PackedRow* x;
+  int64_t rows, steps;
+  const char* lines;
+  int64_t pitch, panels;
+  uint8_t flip;
+  Bytes* scratch;  // room for a panel of `kNibbles`
+  int32_t* sums;   // [row, kPanelSums] for each panel
+  int64_t sums_pitch;
+  bool adds;
+  std::function<void(int64_t, int32_t*)> finished;  // if set, gets each panel's number and sums
+  // If set, tiles of many rows do without `finished`, and scale their wide sums as this says.
+  std::function<void(int64_t, Scaling&)> scaling_of;
+};
+
+template <bool kSplits>
+void MakePanel(const SlabProduct& slab, int64_t number) {
+  const char* lines = slab.lines + number * kLineBytes;
+  const int64_t steps = slab.steps, pitch = slab.pitch;
+  const Bytes flip = Bytes{} + slab.flip;
+  Bytes* target = slab.scratch;
+  for (int64_t step = 0; step < steps;
+       step++, lines += 4 * pitch, target += (1 + kSplits) * kPlaneVectors) {
+    MakeStep<kSplits>(lines, pitch, flip, target);
+  }
+}
+
+template <Form kForm, int kRows>
+void MultiplyRows(const SlabProduct& slab, int64_t row, int32_t* sums, const Scaling* scaling,
+                  Prefetcher& prefetcher, int64_t fetches) {
+  using Tile = ByteTile<kForm, kRows>;
+  for (int64_t run = 0; run * kRunSteps < slab.steps; run++) {
+    const int64_t steps = slab.steps - run * kRunSteps;
+    const bool adds = slab.adds || run > 0;
+    const PackedRow* x = slab.x + row;
+    const Bytes* panel = slab.scratch;
+    for (int64_t number = 0; number < Tile::kInPanel; number++) {
+      prefetcher.Fetch(fetches);
+      Tile tile(x, run, panel, number);
+      if (steps >= kRunSteps) {
+        JAXACLNN_UNROLL
+        for (int step = 0; step < kRunSteps; step++) tile.Multiply(step);
+      } else {
+        for (int step = 0; step < steps; step++) tile.Multiply(step);
+      }
+      int32_t* own = sums + row * kPanelSums;
+      if (kNarrowSums || !scaling) {
+        tile.Write(own, number, adds);
+      } else if (adds) {
+        tile.template ScaleInto<true>(*scaling, row, own, number);
+      } else {
+        tile.template ScaleInto<false>(*scaling, row, own, number);
+      }
+    }
+  }
+}
+
+// For any sizes: makes a panel, and then multiplies all rows by it.
+template <Form kForm>
+void MultiplySlab(const SlabProduct& slab, Prefetcher& prefetcher) {
+  static constexpr decltype(&MultiplyRows<kForm, 1>) kByHeight[kByteTileRows] = {
+      MultiplyRows<kForm, 1>, MultiplyRows<kForm, 2>, MultiplyRows<kForm, 3>,
+      MultiplyRows<kForm, 4>, MultiplyRows<kForm, 5>, MultiplyRows<kForm, 6>};
+  // A panel fetches as many lines as it reads, and some for the scales and for x.
+  const int64_t tiles = ByteTile<kForm, 1>::kInPanel * CeilDiv(slab.steps, kRunSteps) *
+                        CeilDiv(slab.rows, kByteTileRows);
+  const int64_t fetches = CeilDiv(4 * slab.steps + 8 + 3 * slab.rows / (slab.panels + 1), tiles);
+  for (int64_t number = 0; number < slab.panels; number++) {
+    MakePanel<kForm == Form::kNibbles>(slab, number);
+    int32_t* sums = slab.sums + number * slab.sums_pitch;
+    Scaling scaling;
+    if (slab.scaling_of) slab.scaling_of(number, scaling);
+    for (int64_t row = 0, height; row < slab.rows; row += height) {
+      height = TileHeight(slab.rows - row, kByteTileRows);
+      kByHeight[height - 1](slab, row, sums, slab.scaling_of ? &scaling : nullptr, prefetcher,
+                            fetches);
+    }
+    if (slab.finished && !slab.scaling_of) slab.finished(number, sums);
+  }
+}
+
+// For one run and one tile's rows, where memory should set the pace. Everything is spread evenly
+// among the products: making the next panel, and fetching from the second cache and from memory.
+template <Form kForm, int kRows>
+void StreamRows(const SlabProduct& slab, Prefetcher& prefetcher) {
+  using Tile = ByteTile<kForm, kRows, kRows <= 2 ? 4 : kByteTileVectors>;
+  constexpr int kMade = kStreamedSteps / Tile::kInPanel, kLines = 4 * kMade,
+                kFetches = kLines + CeilDiv(kLines, 8);
+  const int64_t pitch = slab.pitch;
+  const Bytes flip = Bytes{} + slab.flip;
+  const PackedRow* x = slab.x;
+  const bool adds = slab.adds;
+  Bytes *panel = slab.scratch, *next = panel + kStreamedSteps * Tile::kStride;
+  MakePanel<false>(slab, 0);
+  for (int64_t number = 0; number < slab.panels; number++, std::swap(panel, next)) {
+    const bool is_last = number + 1 == slab.panels;
+    // What follows the last panel is the first of the next slab, which is only fetched.
+    const uintptr_t first_line = reinterpret_cast<uintptr_t>(slab.lines) +
+                                 (is_last ? kStreamedDepth * pitch : (number + 1) * kLineBytes);
+    int32_t* const sums = slab.sums + number * slab.sums_pitch;
+    for (int64_t part = 0; part < Tile::kInPanel; part++) {
+      uintptr_t lines = first_line + part * kLines * pitch;
+      uintptr_t later =
+          part + 1 == Tile::kInPanel ? first_line + kLineBytes : lines + kLines * pitch;
+      if (is_last) later = lines;
+      Bytes* made = next + part * kMade * Tile::kStride;
+      const uintptr_t ahead = prefetcher.Claim(kFetches);
+      Tile tile(x, 0, panel, part);
+      JAXACLNN_UNROLL
+      for (int step = 0; step < kStreamedSteps; step++) {
+        if (step % Tile::kInPanel == 0) {
+          if (!is_last) MakeStep<false>(reinterpret_cast<const char*>(lines), pitch, flip, made);
+          TouchStep(later, pitch);
+          lines += 4 * pitch, later += 4 * pitch, made += Tile::kStride;
+        }
+        JAXACLNN_UNROLL
+        for (int i = step * kFetches / kStreamedSteps; i < (step + 1) * kFetches / kStreamedSteps;
+             i++) {
+          Prefetcher::Touch(ahead + i * kLineBytes);
+        }
+        tile.Multiply(step);
+      }
+      tile.Write(sums, part, adds);
+    }
+    if (slab.finished) slab.finished(number, sums);
+  }
+}
+
+template <Form kForm>
+void StreamSlab(const SlabProduct& slab, Prefetcher& prefetcher) {
+  static constexpr decltype(&StreamRows<kForm, 1>) kByHeight[kByteTileRows] = {
+      StreamRows<kForm, 1>, StreamRows<kForm, 2>, StreamRows<kForm, 3>,
+      StreamRows<kForm, 4>, StreamRows<kForm, 5>, StreamRows<kForm, 6>};
+  kByHeight[slab.rows - 1](slab, prefetcher);
+}
+
+inline void MultiplyBytes(const Encoding& encoding, const SlabProduct& slab,
+                          Prefetcher& prefetcher) {
+  constexpr Form kWhole = kNarrowSums ? Form::kNibbles : Form::kBytes;
+  constexpr Form kWholeStreamed = kNarrowSums ? Form::kPaired : Form::kBytes;
+  if (slab.panels == 0) return;
+  if (slab.steps == kStreamedSteps && slab.rows <= kByteTileRows) {
+    (encoding.planes == 2 ? StreamSlab<Form::kPaired> : StreamSlab<kWholeStreamed>)(slab,
+                                                                                    prefetcher);
+  } else {
+    (encoding.planes == 2 ? MultiplySlab<Form::kNibbles> : MultiplySlab<kWhole>)(slab, prefetcher);
+  }
+}
+
+}  // namespace jaxaclnn

@@ -1,0 +1,205 @@
+// Products with int4 or int8 weights: exact sums for each scale group, scaled in the groups' order.
+
+#include "moe/cpu/byte_tiles.h"
+#include "moe/cpu/results.h"
+
+namespace jaxaclnn {
+namespace {
+
+class QuantizedWorker {
+ public:
+  QuantizedWorker(const Problem& problem, const Plan& plan)
+      : problem_(problem),
+        weights_(problem.call.array("weights")),
+        scale_(problem.call.array("scale")),
+        offset_(problem.call.array("offset")),
+        bias_(problem.call.array("bias")),
+        encoding_(weights_.type == Type::kWord),
+        pitch_(weights_.shape[2] * weights_.element_bytes()),
+        group_size_(problem.depth / scale_.shape[1]),
+        x_(plan.most_rows + 1),
+        x_sums_(plan.most_rows + 1),
+        sums_(plan.most_sums * kPanelSums / encoding_.columns),
+        panels_(kSlabSteps * StepVectors(Form::kNibbles)) {}
+
+  // No slab spans two groups.
+  Span SlabFrom(const Job& job, int64_t top) const {
+    const int64_t end = std::min(RoundUp(top + 1, group_size_), problem_.depth);
+    return {top, std::min(top + (job.streams ? kStreamedDepth : kSlabDepth), end)};
+  }
+
+  void Fetch(const Job& job, Span slab, Prefetcher& prefetcher) const {
+    const int64_t first = ByteOf(job.columns.start);
+    prefetcher.Add({problem_.x.address(job.rows.start * problem_.depth + slab.start),
+                    problem_.depth, job.rows.size(), slab.size()});
+    for (const Array* array : {&scale_, &offset_}) {
+      if (!*array || slab.stop % group_size_) continue;
+      prefetcher.Add({array->address(FirstScale(job, slab) + job.columns.start), 0, 1,
+                      4 * job.columns.size()});
+    }
+    prefetcher.Add(
+        {Row(job, slab.start) + first, pitch_, slab.size(), ByteOf(job.columns.stop) - first});
+  }
+
+  void Step(const Job& job, Span slab, Products products, Prefetcher& prefetcher) {
+    const bool starts_group = slab.start % group_size_ == 0,
+               ends_group = slab.stop % group_size_ == 0;
+    const int64_t rows = PackRows(job, slab, starts_group), first = ByteOf(job.columns.start);
+    const int64_t panels = CeilDiv(job.columns.size(), encoding_.columns);
+    // Sums outlive their panel only if a group has several slabs.
+    const int64_t sums_pitch = starts_group && ends_group ? 0 : rows * kPanelSums;
+    auto multiply = [&](Span some, const char* lines, int64_t pitch) {
+      SlabProduct product = {x_.data(),      rows,           CeilDiv(slab.size(), 4),
+                             lines,          pitch,          some.size(),
+                             encoding_.flip, panels_.data(), &sums_[some.start * sums_pitch],
+                             sums_pitch,     !starts_group,  nullptr,
+                             nullptr};
+      auto add_group = [&](int64_t number, int32_t* sums) {
+        AddGroup(job, slab, (some.start + number) * encoding_.columns, sums, products);
+      };
+      auto scaling_of = [&](int64_t number, Scaling& scaling) {
+        const int64_t left = (some.start + number) * encoding_.columns;
+        ReadByColumn(scale_, FirstScale(job, slab), job.columns.start + left, scaling.scales);
+        scaling.products = products.data + left;
+        scaling.pitch = products.pitch;
+        scaling.is_first = slab.start < group_size_;
+      };
+      if (ends_group) product.finished = std::ref(add_group);
+      if (ends_group && !kNarrowSums && !offset_ && !bias_)
+        product.scaling_of = std::ref(scaling_of);
+      MultiplyBytes(encoding_, product, prefetcher);
+    };
+    const int64_t whole = slab.size() % 4 ? 0 : std::min(panels, (pitch_ - first) / kLineBytes);
+    multiply({0, whole}, Row(job, slab.start) + first, pitch_);
+    for (int64_t number = whole; number < panels; number++) {  // these would read past an edge
+      alignas(kLineBytes) char padded[kSlabDepth * kLineBytes];
+      const int64_t byte = first + number * kLineBytes,
+                    bytes = std::min<int64_t>(pitch_ - byte, kLineBytes);
+      std::memset(padded, 0, RoundUp(slab.size(), 4) * kLineBytes);
+      for (int64_t i = 0; i < slab.size(); i++) {
+        std::memcpy(padded + i * kLineBytes, Row(job, slab.start + i) + byte, bytes);
+      }
+      multiply({number, number + 1}, padded, kLineBytes);
+    }
+    if (slab.stop == problem_.depth) Finish(job, products);
+  }
+
+ private:
+  int64_t ByteOf(int64_t column) const {
+    return encoding_.columns > kLineBytes ? (column + 1) / 2 : column;
+  }
+
+  const char* Row(const Job& job, int64_t depth) const {
+    return weights_.as<char>() + (job.expert * problem_.depth + depth) * pitch_;
+  }
+
+  int64_t FirstScale(const Job& job, Span slab) const {
+    return (job.expert * scale_.shape[1] + slab.start / group_size_) * problem_.columns;
+  }
+
+  // Returns how many rows there are. With CANN's bias the product is that of x - 8, which no byte
+  // holds. A row of eights follows the others instead, and its sums are subtracted from theirs.
+  int64_t PackRows(const Job& job, Span slab, bool starts_group) {
+    int8_t eights[kSlabDepth];
+    std::fill_n(eights, kSlabDepth, 8);
+    const int8_t* x = problem_.x.as<int8_t>() + job.rows.start * problem_.depth + slab.start;
+    const int64_t rows = job.rows.size() + bool(bias_);
+    for (int64_t row = 0; row < rows; row++) {
+      const int8_t* bytes = row < job.rows.size() ? x + row * problem_.depth : eights;
+      x_sums_[row] =
+          (starts_group ? 0 : x_sums_[row]) + x_[row].Pack(bytes, slab.size(), encoding_.zero);
+    }
+    return rows;
+  }
+
+  // The share of one row of `array` for the panel that starts at `column`, in the order of its
+  // sums.
+  void ReadByColumn(const Array& array, int64_t first, int64_t column, float* target) const {
+    const float* source = array.as<float>() + first + column;
+    float padded[kPanelSums];
+    if (column + encoding_.columns > problem_.columns) {
+      std::fill(std::copy_n(source, problem_.columns - column, padded), std::end(padded), 0.0f);
+      source = padded;
+    }
+    ToPanelOrder(encoding_.columns, source, target);
+  }
+
+  // Scales a panel's finished `sums`, which are negated, and adds them to the products.
+  void AddGroup(const Job& job, Span slab, int64_t left, int32_t* sums, Products products) const {
+    const int64_t rows = job.rows.size(), columns = encoding_.columns;
+    for (int64_t row = 0; encoding_.splits_bytes() && row < rows + bool(bias_); row++) {
+      int32_t* own = sums + row * kPanelSums;
+      const uint32_t eight_x = 8 * x_sums_[row];
+      for (int64_t i = 0; i < columns; i += kLanes) {
+        Words low = Load<Words>(own + 2 * i), high = Load<Words>(own + 2 * i + kLanes);
+        Store(own + i, 16 * high + low - eight_x);
+      }
+    }
+    for (int64_t row = 0; bias_ && row < rows; row++) {
+      int32_t *own = sums + row * kPanelSums, *eights = sums + rows * kPanelSums;
+      for (int64_t i = 0; i < columns; i += kLanes)
+        Store(own + i, Load<Words>(own + i) - Load<Words>(eights + i));
+    }
+    const bool is_first = slab.start < group_size_;
+    alignas(kLineBytes) float factors[kPanelSums];
+    ReadByColumn(scale_, FirstScale(job, slab), job.columns.start + left, factors);
+    constexpr int kAtOnce = std::min(8, kPlaneVectors);  // scales that stay in registers
+    for (int64_t first = 0; first < columns; first += kAtOnce * kLanes) {
+      Floats scales[kAtOnce];
+      JAXACLNN_UNROLL
+      for (int v = 0; v < kAtOnce; v++) scales[v] = -Load(factors + first + v * kLanes);
+      for (int64_t row = 0; row < rows; row++) {
+        const int32_t* own = sums + row * kPanelSums + first;
+        float* target = products[row] + left + first;
+        JAXACLNN_UNROLL
+        for (int v = 0; v < kAtOnce; v++) {
+          const Floats exact = __builtin_convertvector(Load<Ints>(own + v * kLanes), Floats);
+          const Floats earlier = is_first ? Floats{} : Load(target + v * kLanes);
+          Store(target + v * kLanes, MultiplyAdd(exact, scales[v], earlier));
+        }
+      }
+    }
+    if (!offset_) return;
+    ReadByColumn(offset_, FirstScale(job, slab), job.columns.start + left, factors);
+    for (int64_t row = 0; row < rows; row++) {
+      const Floats x_sum = Splat(x_sums_[row]);
+      float* target = products[row] + left;
+      for (int64_t i = 0; i < columns; i += kLanes) {
+        Store(target + i, MultiplyAdd(x_sum, Load(factors + i), Load(target + i)));
+      }
+    }
+  }
+
+  void Finish(const Job& job, Products products) const {
+    const int64_t count = job.columns.size();
+    for (int64_t row = 0; row < job.rows.size(); row++) {
+      float* own = products[row];
+      for (int64_t i = 0; i < count; i += encoding_.columns)
+        ToColumnOrder(encoding_.columns, own + i);
+      if (!bias_) continue;
+      const float* bias = bias_.as<float>() + job.expert * problem_.columns + job.columns.start;
+      for (int64_t i = 0; i < count; i++) own[i] += bias[i];
+    }
+  }
+
+  const Problem& problem_;
+  const Array &weights_, &scale_, &offset_, &bias_;
+  const Encoding encoding_;
+  const int64_t pitch_;  // of the weights, in bytes
+  const int64_t group_size_;
+  Buffer<PackedRow> x_;
+  Buffer<int32_t> x_sums_;  // of each row, over the group so far
+  Buffer<int32_t> sums_;
+  Buffer<Bytes> panels_;
+};
+
+}  // namespace
+
+void QuantizedProduct(const Problem& problem) {
+  const int64_t columns = Encoding(problem.call.array("weights").type == Type::kWord).columns;
+  const Appetite appetite = {columns, kByteTileRows - bool(problem.call.array("bias")),
+                             64 * columns, 12.0 / columns, 0.25 / kLanes};
+  RunJobs<QuantizedWorker>(problem, problem.Cut(appetite));
+}
+
+}  // namespace jaxaclnn

@@ -1,0 +1,1 @@
+"""The grouped matmul's Mosaic GPU kernels, for Hopper."""

@@ -1,0 +1,102 @@
+"""Which calls the Hopper kernels take."""
+
+import jax.numpy as jnp
+
+from jaxaclnn.dispatch import Backend
+from jaxaclnn.dispatch.chips import Chip
+from jaxaclnn.moe.gpu.geometry import CHUNK, COMBINE_UNIT, HALFWORDS
+from jaxaclnn.moe.hopper.tiles import GpuGroupedMatmulTiles, default_tiles, tile_refusal
+from jaxaclnn.moe.problem import GRADIENT_FIELDS, Forward, Problem, RowSum, RowSums, WeightGradient
+from jaxaclnn.moe.weights import QuantizedWeights
+from jaxaclnn.pallas import hardware
+
+_HALVES = jnp.bfloat16, jnp.float16
+
+
+def _refusal(chip: Chip, problem: Problem) -> str | None:
+    weights = problem.weights
+    if isinstance(weights, QuantizedWeights):
+        reason = _group_refusal(weights)
+    elif weights.dtype not in _HALVES or (
+        problem.x.dtype != weights.dtype and not problem.rounds_x
+    ):
+        types = f"{problem.x.dtype} and {weights.dtype}"
+        reason = f"float rows and weights must both be bfloat16 or both float16, not {types}"
+    else:
+        reason = None
+    return reason or _size_refusal(max(len(problem.x), problem.rows), problem.columns)
+
+
+def _group_refusal(weights: QuantizedWeights) -> str | None:
+    k, groups = weights.shape[1], weights.scale.shape[1]
+    if groups > 1 and k // groups != 32 and k // groups % CHUNK:
+        return (
+            f"scale groups of {k // groups} rows; the kernel takes one group, or groups of 32 or "
+            f"a multiple of {CHUNK}"
+        )
+    return None
+
+
+def _sum_refusal(chip: Chip, call: RowSum) -> str | None:
+    if call.rows.dtype not in (*_HALVES, jnp.float32):
+        return f"the kernel sums float16, bfloat16 and float32, not {call.rows.dtype}"
+    return _size_refusal(max(len(call.rows), call.combine.num_rows), call.rows.shape[1])
+
+
+def _narrow_rows(chip: Chip, call: RowSum) -> str | None:
+    width = call.rows.shape[1]
+    return (
+        f"the kernel would pad rows of {width} to {COMBINE_UNIT}"
+        if 2 * width < COMBINE_UNIT
+        else None
+    )
+
+
+def _size_refusal(rows: int, n: int) -> str | None:
+    if n > COMBINE_UNIT * (2**16 - 4):
+        return f"rows of {n} results are more than a grid of thread blocks reaches"
+    if rows * (n + 4 * HALFWORDS) >= 2**31:
+        return f"{rows} rows of {n} results are more than 32-bit offsets reach"
+    return None
+
+
+def _forward() -> Forward:
+    from jaxaclnn.moe.hopper.family import FAMILY
+
+    return FAMILY.forward
+
+
+def _weight_gradient() -> WeightGradient:
+    from jaxaclnn.moe.hopper.gradient import weight_gradient
+
+    return weight_gradient
+
+
+def _row_sums() -> RowSums:
+    from jaxaclnn.moe.gpu.passes import row_sums
+
+    return row_sums
+
+
+FORWARD = Backend(
+    "pallas_gpu",
+    _forward,
+    GRADIENT_FIELDS,
+    hardware.HOPPER,
+    GpuGroupedMatmulTiles,
+    default_tiles,
+    _refusal,
+    tile_refusal=tile_refusal,
+    exported_only_if_named=lambda _, problem: not isinstance(problem.weights, QuantizedWeights),
+)
+WEIGHT_GRADIENT = FORWARD.for_pass(_weight_gradient)
+ROW_SUMS = Backend(
+    "pallas_gpu",
+    _row_sums,
+    frozenset(RowSum._fields),
+    hardware.HOPPER,
+    default_tiles=lambda *_: GpuGroupedMatmulTiles(),
+    refusal=_sum_refusal,
+    default_refusal=_narrow_rows,
+    exported_only_if_named=lambda *_: True,
+)

@@ -1,0 +1,63 @@
+"""Which calls the TPU kernels take."""
+
+import jax.numpy as jnp
+
+from jaxaclnn.dispatch import Backend
+from jaxaclnn.dispatch.chips import Chip
+from jaxaclnn.moe.problem import GRADIENT_FIELDS, Forward, Problem, WeightGradient
+from jaxaclnn.moe.tpu.tiles import (
+    MOST_UNROLLED_GROUPS,
+    TpuGroupedMatmulTiles,
+    default_tiles,
+    groups_per_span,
+    tile_refusal,
+)
+from jaxaclnn.moe.weights import QuantizedWeights
+from jaxaclnn.pallas import hardware
+
+
+def _refusal(chip: Chip, problem: Problem) -> str | None:
+    if not isinstance(problem.weights, QuantizedWeights):
+        if not problem.x.dtype == problem.weights.dtype == jnp.bfloat16:
+            types = f"{problem.x.dtype} and {problem.weights.dtype}"
+            return f"float rows and weights must both be bfloat16, not {types}"
+        return tile_refusal(default_tiles(chip, problem), chip, problem)
+    k, groups = problem.weights.shape[1], problem.weights.scale.shape[1]
+    if min(groups, groups_per_span(k // groups)) > MOST_UNROLLED_GROUPS:
+        return (
+            f"{groups} scale groups of {k // groups} rows; the kernel takes groups of a multiple "
+            f"of 8 rows, or at most {MOST_UNROLLED_GROUPS} of any size"
+        )
+    return tile_refusal(default_tiles(chip, problem), chip, problem)
+
+
+def _default_refusal(chip: Chip, problem: Problem) -> str | None:
+    if isinstance(problem.weights, QuantizedWeights):
+        return None
+    return "the float kernels have only been interpreted, and not yet compiled; name them to try"
+
+
+def _weight_gradient() -> WeightGradient:
+    from jaxaclnn.moe.tpu.gradient import weight_gradient
+
+    return weight_gradient
+
+
+def _forward() -> Forward:
+    from jaxaclnn.moe.tpu.passes import forward
+
+    return forward
+
+
+FORWARD = Backend(
+    "pallas_tpu",
+    _forward,
+    GRADIENT_FIELDS,
+    hardware.TPU,
+    TpuGroupedMatmulTiles,
+    default_tiles,
+    _refusal,
+    _default_refusal,
+    tile_refusal,
+)
+WEIGHT_GRADIENT = FORWARD.for_pass(_weight_gradient)

@@ -1,0 +1,1 @@
+"""The MX matmul on other NVIDIA GPUs than Hopper: one dot of XLA's."""

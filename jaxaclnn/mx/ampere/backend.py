@@ -1,0 +1,25 @@
+"""XLA's dot with no wait for the host, which takes every call."""
+
+from dataclasses import dataclass
+
+from jaxaclnn.dispatch import Backend
+from jaxaclnn.mx.problem import FIELDS, Forward
+from jaxaclnn.pallas import hardware
+
+
+@dataclass(frozen=True)
+class Settings:
+    """In place of tiles, since XLA chooses those."""
+
+    interpret: bool = False
+
+
+def _forward() -> Forward:
+    from jaxaclnn.mx.ampere.passes import forward
+
+    return forward
+
+
+FORWARD = Backend(
+    load=_forward, honours=FIELDS, default_tiles=lambda *_: Settings(), **hardware.AS_AMPERE
+)

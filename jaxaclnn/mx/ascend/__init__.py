@@ -1,0 +1,1 @@
+"""The MX matmul on CANN's operator."""

@@ -1,0 +1,1 @@
+"""The MX matmul in plain XLA."""
