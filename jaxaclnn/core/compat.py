@@ -55,17 +55,6 @@ def settle_jit_cache_key() -> None:
         pass  # the TPU back end will give this as its refusal
 
 
-def symbolic_size_error() -> type[Exception]:
-    """What a comparison raises if symbolic sizes leave it open."""
-    name = "InconclusiveDimensionOperation"
-    return getattr(jax.errors, name, None) or getattr(jax.core, name, TypeError)
-
-
-def varying_axes(array: Any) -> frozenset[Any]:
-    kind: Any = jax.typeof(array)
-    return kind.manual_axis_type.varying if hasattr(kind, "manual_axis_type") else kind.vma
-
-
 def vmapped_mesh_axes() -> frozenset[Any]:
     """The explicit axes that split the examples of a surrounding `vmap`, and so are not ours."""
     try:

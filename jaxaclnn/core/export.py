@@ -8,7 +8,6 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 
-from jaxaclnn.core import compat
 from jaxaclnn.errors import invalid
 
 Class = TypeVar("Class", bound=type)
@@ -38,7 +37,7 @@ def names_symbolic_sizes(function: Callable[Arguments, Result]) -> Callable[Argu
     def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         try:
             return function(*args, **kwargs)
-        except (TypeError, compat.symbolic_size_error()) as error:
+        except (TypeError, jax.errors.InconclusiveDimensionOperation) as error:
             for name, value in inspect.signature(function).bind(*args, **kwargs).arguments.items():
                 if shapes := symbolic_shapes(value):
                     expected = "fixed sizes: pad to one, or export a jax.vmap over a symbolic batch"

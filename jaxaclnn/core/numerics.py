@@ -27,7 +27,7 @@ def operand_type(dtype: DTypeLike) -> DTypeLike:
 def sorting_order(keys: jax.Array) -> jax.Array:
     """A stable int32 `argsort` of the last axis.
 
-    In `shard_map`, older jax types it as the same on all devices, which spoils a gather's gradient.
+    In `shard_map`, jax 0.10 types it as the same on all devices, which spoils a gather's gradient.
     """
     return vary(jnp.argsort(keys, stable=True).astype(jnp.int32), varying_axes(keys))
 

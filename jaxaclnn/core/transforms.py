@@ -19,7 +19,8 @@ STATIC = {"static": True}
 
 def varying_axes(tree: Any) -> frozenset[Any]:
     """The `shard_map` axes over which any array of `tree` differs between devices."""
-    return frozenset().union(*map(compat.varying_axes, jax.tree.leaves(tree)))
+    kinds = map(jax.typeof, jax.tree.leaves(tree))
+    return frozenset().union(*(kind.manual_axis_type.varying for kind in kinds))
 
 
 def vary(tree: Tree, axes: frozenset[Any] | None = None) -> Tree:

@@ -84,7 +84,7 @@ def _quantized_product(
             part = lax.dynamic_slice_in_dim(lhs, group * size + start, length, 1)
             slab = _slab(stored, expert, group * size + start, length)
             planes = int4.planes_times_16(slab) if packed else [slab]
-            return [_integer_dot(part, plane) for plane in planes]
+            return [jnp.dot(part, plane, preferred_element_type=jnp.int32) for plane in planes]
 
         def scaled(exact: jax.Array, scale: jax.Array) -> jax.Array:
             exact = exact if bias is None else exact[:rows] - exact[rows:]
@@ -100,14 +100,6 @@ def _quantized_product(
         sums = x.reshape(rows, groups, size).sum(-1, dtype=jnp.int32)
         product += contract("mg,gn->mn", sums, weights.offset[expert])
     return product
-
-
-def _integer_dot(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
-    # On CPU, jax 0.9.1 compiles a loop that touches under 1 KiB as one function, and fails there
-    # on a dot whose result is wider than its operands.
-    if lhs.size + rhs.size < 1024:
-        lhs, rhs = lhs.astype(jnp.int32), rhs.astype(jnp.int32)
-    return jnp.dot(lhs, rhs, preferred_element_type=jnp.int32)
 
 
 def _sum_over_slabs(term: Callable[[Any, int], Any], total: int, most: int) -> Any:
