@@ -1,6 +1,7 @@
 """Compiles for a TPU or a GPU that is not there. Import this before JAX starts a back end.
 
-It needs the `compilers` extra. A process keeps the first GPU architecture that it compiles for.
+It needs the `tpu-compiler` or the `gpu-compiler` extra. A process keeps the first GPU architecture
+that it compiles for.
 """
 
 import functools
@@ -10,7 +11,7 @@ import os
 import re
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -28,7 +29,19 @@ os.environ.update(
 )
 jax.config.update("jax_platforms", "cpu")
 
-TPUS = {"v5e": "v5e:2x2", "v5p": "v5p:2x2x1", "v6e": "v6e:2x2", "7x": "tpu7x:2x2x1"}
+
+class Tpu(NamedTuple):
+    topology: str  # libtpu's name for a slice of them
+    kind: str  # JAX's `device_kind`
+    cores: int
+
+
+TPUS = {
+    "v5e": Tpu("v5e:2x2", "TPU v5 lite", 1),
+    "v5p": Tpu("v5p:2x2x1", "TPU v5", 2),
+    "v6e": Tpu("v6e:2x2", "TPU v6 lite", 1),
+    "7x": Tpu("tpu7x:2x2x1", "TPU7x", 1),
+}
 # Name, compute capability, multiprocessors, and the most shared memory that a block can ask for.
 GPUS = {
     "h100": ("NVIDIA H100 80GB HBM3", (9, 0), 132, 227 * 1024),
@@ -43,7 +56,7 @@ GPUS = {
 def devices(chip: str) -> list[Any]:
     """Four or eight devices of a kind named in `TPUS` or `GPUS`."""
     if chip in TPUS:
-        return topologies.get_topology_desc(TPUS[chip], "tpu").devices
+        return topologies.get_topology_desc(TPUS[chip].topology, "tpu").devices
     _use_packaged_ptxas()
     compat.tell_mosaic(GPUS[chip][1])
     config = _gpu_config(*GPUS[chip])

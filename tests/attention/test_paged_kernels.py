@@ -1,4 +1,4 @@
-"""What only the paged kernels have: their schedule, their limits, and lowering for a TPU."""
+"""What only the paged kernels have: their schedule and their limits."""
 
 import functools
 
@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from jax.sharding import AbstractMesh
 
 from benchmarks.paged import shapes
 from jaxaclnn import AclnnError, GpuAttentionTiles, TpuAttentionTiles, explain, paged_attention
@@ -18,16 +17,6 @@ from jaxaclnn.core import compat
 from jaxaclnn.dispatch import chips
 from tests.attention.oracle import offsets
 
-SLOPES = np.ones(32, "f4")
-TPU_CALLS = {
-    "decode": ({}, {}),
-    "mixed": ({"tokens": 2048, "sequences": 64, "page_size": 128}, {"local_window_size": 1000}),
-    "float32": ({"dtype": jnp.float32, "heads": (6, 1), "page_size": 7}, {}),
-    "every option": (
-        {"cache": jnp.float8_e4m3fn},
-        {"alibi_slopes": SLOPES, "sinks": SLOPES, "logit_softcap": 30.0, "key_scale": 2.0},
-    ),
-}
 TOKENS, GROUP, TILE, KEYS, WORKERS, WINDOW = 30, 3, 8, 4, 5, 20
 needs_kernels = pytest.mark.skipif(not compat.HAS_KERNELS, reason="needs a newer jax")
 
@@ -108,18 +97,6 @@ def test_tiles_that_do_not_fit(chip, tiles, monkeypatch):
     on(chip, monkeypatch)
     with pytest.raises(AclnnError, match=type(tiles).__name__):
         jax.eval_shape(functools.partial(paged_attention, implementation=tiles), *shapes())
-
-
-@needs_kernels
-@pytest.mark.parametrize("name", TPU_CALLS)
-def test_the_tpu_kernel_lowers_to_mosaic(name):
-    """The interpreter sorts a page's heads in another way."""
-    call, options = TPU_CALLS[name]
-    device = jax.sharding.AbstractDevice("TPU v5p", 2, "tpu")
-    with jax.sharding.use_abstract_mesh(AbstractMesh((1,), ("x",), abstract_device=device)):
-        attend = jax.jit(functools.partial(paged_attention, implementation="pallas_tpu", **options))
-        lowered = attend.trace(*shapes(**call)).lower(lowering_platforms=("tpu",))
-    assert "jaxaclnn_paged_attention" in lowered.as_text()
 
 
 @needs_kernels

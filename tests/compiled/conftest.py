@@ -1,14 +1,24 @@
-"""Tests that run the TPU's and the GPU's real compilers, with neither chip there."""
+"""Tests that build programs for TPUs and GPUs, with neither chip there."""
 
 from pathlib import Path
 
 import pytest
 
-import benchmarks.compilers  # noqa: F401 (it sets libtpu's variables before a back end starts)
+from benchmarks import compilers
+from tests.compiled import programs
+
+
+def pytest_configure(config):
+    programs.options.libtpu = config.option.libtpu
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
         if Path(__file__).parent in item.path.parents:
-            item.add_marker(pytest.mark.stand_in("compiler"))
+            item.add_marker(pytest.mark.optimized)
+            chip = item.callspec.params.get("chip") if hasattr(item, "callspec") else None
+            if item.path.stem.endswith("_tpu") or chip in compilers.TPUS:
+                item.add_marker(pytest.mark.tpu)
+            if not item.get_closest_marker("tpu"):  # lowering is quick enough to need no sample
+                item.add_marker(pytest.mark.stand_in("compiler"))

@@ -6,7 +6,6 @@ from jax import P
 from jax import ShapeDtypeStruct as Shape
 from jax.experimental import checkify
 
-from benchmarks import compilers
 from jaxaclnn import (
     Int4Weights,
     Int8Weights,
@@ -14,6 +13,7 @@ from jaxaclnn import (
     grouped_matmul,
     grouped_matmul_finalize_routing,
 )
+from tests.compiled import programs
 
 TOP = 8
 
@@ -46,31 +46,26 @@ def call(kind, m, e=32, k=2048, n=7168, size=None, offset=False, bits=4, impleme
     return function, Shape((m, k), "i1"), _weights(e, k, n, size, offset, bits), *rows
 
 
-def _kernels_in(compiled):
-    return {name.removesuffix("_mosaic_gpu") for name in compilers.kernels_in(compiled)}
-
-
 def assert_has_kernels(chip, names, function, *shapes):
-    compiled = compilers.compile_for(chip, function, *shapes)
-    assert _kernels_in(compiled) == names
-    return compiled
+    program = programs.build_for(chip, function, *shapes)
+    assert programs.kernels_in(program) == names
+    return program
 
 
 def assert_transformed_call_has_kernels(chip, names, transformation):
     """The promises that an interpreter cannot show, or shows only for itself."""
     function, *shapes = call("vendor", 64, e=4, k=256, n=1024)
     batch = jax.tree.map(lambda x: Shape((4, *x.shape), x.dtype), shapes)
-    mesh = jax.sharding.Mesh(compilers.devices(chip)[:4], ("ranks",))
+    mesh = programs.mesh_of(chip, ranks=4)
     if transformation == "x64":
         with jax.enable_x64(True):
             assert_has_kernels(chip, names, function, *shapes)
     elif transformation == "checkify":
         assert_has_kernels(chip, names, checkify.checkify(function), *shapes)
     elif transformation == "export":
-        platform = "tpu" if chip in compilers.TPUS else "cuda"
-        one = jax.sharding.Mesh(compilers.devices(chip)[:1], ("device",))
+        platform = programs.platform_of(chip)
         unchecked = jax.export.DisabledSafetyCheck.custom_call("mosaic_gpu_v2")
-        with jax.sharding.use_abstract_mesh(one.abstract_mesh):
+        with programs.tracing_for(chip):
             exported = jax.export.export(
                 jax.jit(function), platforms=[platform], disabled_checks=[unchecked]
             )(*shapes)
@@ -81,9 +76,8 @@ def assert_transformed_call_has_kernels(chip, names, transformation):
         mapped = jax.shard_map(
             jax.vmap(function), mesh=mesh, in_specs=P("ranks"), out_specs=P("ranks")
         )
-        compiled = jax.jit(mapped).lower(*batch).compile()
-        assert _kernels_in(compiled) == names
-        assert "all-gather" not in compiled.as_text()
+        program = programs.build_traced(chip, jax.jit(mapped).trace(*batch))
+        assert programs.kernels_in(program) == names and not programs.gathers(program)
 
 
 each_transformation = pytest.mark.parametrize(

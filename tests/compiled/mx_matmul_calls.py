@@ -9,8 +9,9 @@ from jax import P
 from jax import ShapeDtypeStruct as Shape
 from jax.experimental import checkify
 
-from benchmarks import compilers, mx_matmul_kernels
+from benchmarks import mx_matmul_kernels
 from jaxaclnn import MXArray, aclnn, mx_linear, mx_matmul_add
+from tests.compiled import programs
 from tests.mx.oracle import E4M3, E5M2
 
 PRODUCTION = 4100, 2048, 7168  # k is no multiple of 64, nor of 8
@@ -31,9 +32,9 @@ def vendor_call(acc, lhs, rhs):
 
 
 def assert_has_kernel(chip, function, *arrays, **jit_options):
-    compiled = compilers.compile_for(chip, function, *arrays, **jit_options)
-    assert "mx_matmul" in compilers.kernels_in(compiled)
-    return compiled
+    program = programs.build_for(chip, function, *arrays, **jit_options)
+    assert "mx_matmul" in programs.kernels_in(program)
+    return program
 
 
 def copies(compiled, m, n):
@@ -42,10 +43,13 @@ def copies(compiled, m, n):
 
 
 def assert_in_place(chip, function, acc, *arrays):
-    compiled = assert_has_kernel(chip, function, acc, *arrays, donate_argnums=0)
-    assert compiled.memory_analysis().alias_size_in_bytes >= 4 * acc.size
-    assert not copies(compiled, *acc.shape)
-    return compiled
+    program = assert_has_kernel(chip, function, acc, *arrays, donate_argnums=0)
+    if programs.compiles_for(chip):
+        assert program.memory_analysis().alias_size_in_bytes >= 4 * acc.size
+        assert not copies(program, *acc.shape)
+    else:
+        assert "output_operand_alias" in program.as_text()
+    return program
 
 
 def assert_micro_batches_sum_in_place(chip):
@@ -75,24 +79,22 @@ def assert_transformed_call_has_kernel(chip, platform, transformation):
     elif transformation == "checkify":
         assert_has_kernel(chip, checkify.checkify(mx_matmul_add), *arrays)
     elif transformation == "export":
-        mesh = jax.sharding.Mesh(compilers.devices(chip)[:1], ("device",))
         unchecked = [jax.export.DisabledSafetyCheck.custom_call("mosaic_gpu_v2")]
         export = jax.export.export(
             jax.jit(mx_matmul_add), platforms=[platform], disabled_checks=unchecked
         )
-        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        with programs.tracing_for(chip):
             exported = export(*arrays)
         assert_has_kernel(chip, exported.call, *arrays)
     else:
-        mesh = jax.sharding.Mesh(compilers.devices(chip)[:4], ("ranks",))
+        mesh = programs.mesh_of(chip, ranks=4)
         split = jax.NamedSharding(mesh, P("ranks"))
         batch = jax.tree.map(lambda x: Shape((8, *x.shape), x.dtype, sharding=split), arrays)
         mapped = jax.shard_map(
             jax.vmap(mx_matmul_add), mesh=mesh, in_specs=P("ranks"), out_specs=P("ranks")
         )
-        compiled = jax.jit(mapped).lower(*batch).compile()
-        assert "mx_matmul" in compilers.kernels_in(compiled)
-        assert "all-gather" not in compiled.as_text()
+        program = programs.build_traced(chip, jax.jit(mapped).trace(*batch))
+        assert "mx_matmul" in programs.kernels_in(program) and not programs.gathers(program)
 
 
 def assert_benchmark_compiles(chip, platform):
@@ -100,7 +102,7 @@ def assert_benchmark_compiles(chip, platform):
     entrants = mx_matmul_kernels.entrants(platform, 1024, 1024)
     assert_has_kernel(chip, *entrants[platform.sweep[-1]])
     for name in ("dot", *platform.peer_settings):
-        assert " while(" in compilers.compile_for(chip, *entrants[name]).as_text()
+        assert re.search(r"[ .]while\(", programs.build_for(chip, *entrants[name]).as_text())
 
 
 each_transformation = pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Attention through the TPU's compiler, with no implementation named unless for its tiles."""
+"""Attention for a TPU, with no implementation named unless for its tiles."""
 
 import functools
 
@@ -10,6 +10,7 @@ from jax.experimental import checkify
 
 from benchmarks import compilers
 from jaxaclnn import TpuAttentionTiles, aclnn, varlen_attention
+from tests.compiled import programs
 
 BOTH = {"attention_forward", "attention_backward"}
 SHAPES = {
@@ -34,24 +35,19 @@ def both_passes(q, k, v, cu, learned=None, **options):
 
 
 def assert_has_kernels(chip, function, *arrays):
-    compiled = compilers.compile_for(chip, function, *arrays)
-    assert compilers.kernels_in(compiled) == BOTH
-    return compiled
+    program = programs.build_for(chip, function, *arrays)
+    assert programs.kernels_in(program) == BOTH
+    return program
 
 
-@pytest.mark.parametrize(
-    ("chip", "shape"),
-    [
-        pytest.param(chip, shape, marks=[pytest.mark.sampled] if sampled else [])
-        for chip in compilers.TPUS
-        for shape in SHAPES
-        for sampled in [(chip, shape) in (("v5e", "32_of_8"), ("v6e", "a_million"))]
-    ],
-)
+@pytest.mark.parametrize("chip", compilers.TPUS)
+@pytest.mark.parametrize("shape", SHAPES)
 def test_production_shapes(chip, shape):
     q, k, v, _ = call = shapes(*SHAPES[shape])
-    scratch = assert_has_kernels(chip, both_passes, *call).memory_analysis().temp_size_in_bytes
-    assert scratch <= 4 * sum(2 * x.size for x in (q, k, v, q))  # the last is the cotangent
+    program = assert_has_kernels(chip, both_passes, *call)
+    if programs.compiles_for(chip):
+        arrays = sum(2 * x.size for x in (q, k, v, q))  # the last is the cotangent
+        assert program.memory_analysis().temp_size_in_bytes <= 4 * arrays
 
 
 @pytest.mark.parametrize(
@@ -93,8 +89,7 @@ def test_checkify_and_x64():
 
 
 def test_an_export_for_two_platforms_runs_on_each():
-    mesh = jax.sharding.Mesh(compilers.devices("v5e")[:1], ("device",))
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+    with programs.tracing_for("v5e"):
         stored = jax.export.export(jax.jit(both_passes), platforms=["tpu", "cpu"])(
             *SMALL
         ).serialize()
@@ -105,15 +100,16 @@ def test_an_export_for_two_platforms_runs_on_each():
     assert (out[:100] == 1).all() and not out[100:].any()
 
 
+@pytest.mark.libtpu
 def test_large_tiles_fit_the_smallest_vmem():
     tiles = TpuAttentionTiles((1024, 1024), (1024, 1024), backward_heads=1)
     step = functools.partial(both_passes, implementation=tiles)
     assert_has_kernels("7x", step, *shapes(2048, (4, 1), (256, 256), 1))
 
 
-def test_what_the_kernels_refuse_compiles_without_them():
+def test_what_the_kernels_refuse_is_built_without_them():
     def step(q, k, v, cu, bias):
         return both_passes(q, k, v, cu, {"bias": bias})
 
-    compiled = compilers.compile_for("v5e", step, *SMALL, Shape((1, 2, 128, 128), "f4"))
-    assert not compilers.kernels_in(compiled)
+    program = programs.build_for("v5e", step, *SMALL, Shape((1, 2, 128, 128), "f4"))
+    assert not programs.kernels_in(program)

@@ -1,4 +1,4 @@
-"""The disaggregated layer through the TPU's compiler, with the W4A8 kernel inside."""
+"""The expert layers for a TPU, with the grouped matmul's kernels inside."""
 
 import re
 
@@ -6,19 +6,21 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax import P
+from jax import ShapeDtypeStruct as Shape
 
 from benchmarks import compilers
-from jaxaclnn import Int4Weights, disaggregated_expert_layer
+from jaxaclnn import Int4Weights, disaggregated_expert_layer, expert_layer
+from tests.compiled import programs
 
 RANKS, TOKENS, TOP, WIDTH, INNER = 4, 128, 8, 2048, 1024
 
 
-def compiled_layer(chip, attention=2, held=32, shared=0, **options):
-    mesh = jax.sharding.Mesh(compilers.devices(chip)[:RANKS], ("ranks",))
+def disaggregated_layer(chip, attention=2, held=32, shared=0, **options):
+    mesh = programs.mesh_of(chip, ranks=RANKS)
 
     def on_each_rank(dtype, rows, *rest):
         sharding = jax.NamedSharding(mesh, P("ranks"))
-        return jax.ShapeDtypeStruct((RANKS * rows, *rest), dtype, sharding=sharding)
+        return Shape((RANKS * rows, *rest), dtype, sharding=sharding)
 
     def experts(count):
         return tuple(
@@ -36,17 +38,31 @@ def compiled_layer(chip, attention=2, held=32, shared=0, **options):
 
     choices = (on_each_rank(dtype, TOKENS, TOP) for dtype in ("i4", "f4"))
     arrays = on_each_rank(jnp.bfloat16, TOKENS, WIDTH), *choices, *experts(held)
-    compiled = layer.lower(experts(shared) if shared else None, *arrays).compile()
-    assert compilers.kernels_in(compiled) == {"grouped_matmul"}
-    return compiled
+    program = programs.build_traced(chip, layer.trace(experts(shared) if shared else None, *arrays))
+    assert programs.kernels_in(program) == {"grouped_matmul"}
+    return program
 
 
-@pytest.mark.parametrize(
-    "chip", [pytest.param("v5e", marks=pytest.mark.sampled), "v5p", "v6e", "7x"]
-)
+@pytest.mark.parametrize("chip", compilers.TPUS)
+def test_training_bfloat16_experts(chip):
+    def total(x, ids, *rest):
+        return expert_layer(x, ids, *rest, implementation="pallas_tpu").sum()
+
+    sizes = (8192, WIDTH), (64, WIDTH, 2 * INNER), (64, INNER, WIDTH)
+    x, up, down = (Shape(size, jnp.bfloat16) for size in sizes)
+    arrays = x, Shape((8192, TOP), "i4"), Shape((8192, TOP), "f4"), up, down
+    program = programs.build_for(chip, jax.value_and_grad(total, (0, 2, 3, 4)), *arrays)
+    assert programs.kernels_in(program) == {"grouped_matmul", "grouped_matmul_weight_gradient"}
+    if not programs.compiles_for(chip):
+        assert program.as_text().count('name = "jaxaclnn_grouped_matmul_weight_gradient"') == 2
+        assert program.as_text().count('name = "jaxaclnn_grouped_matmul"') >= 4
+
+
+@pytest.mark.libtpu
+@pytest.mark.parametrize("chip", compilers.TPUS)
 def test_tokens_travel_as_int8_by_permutes_and_no_weights_are_copied(chip):
     held = 128  # so that a copy of either matrix would outweigh all the rows
-    compiled = compiled_layer(chip, held=held)
+    compiled = disaggregated_layer(chip, held=held)
     program = compiled.as_text()
     assert re.search(rf"s8\[[\d,]+,{WIDTH}\].* collective-permute-start\(", program)
     assert not re.search(r" all-(gather|to-all)(-start)?\(", program)
@@ -54,11 +70,12 @@ def test_tokens_travel_as_int8_by_permutes_and_no_weights_are_copied(chip):
 
 
 def test_shared_experts_and_two_hops():
-    compiled_layer("v5e", attention=1, shared=1, hops=2)
+    disaggregated_layer("v5e", attention=1, shared=1, hops=2)
 
 
+@pytest.mark.libtpu
 def test_the_compiler_runs_one_micro_batchs_experts_while_anothers_rows_travel():
-    entry = compiled_layer("v5e", micro_batches=2).as_text().split("\nENTRY ")[1]
+    entry = disaggregated_layer("v5e", micro_batches=2).as_text().split("\nENTRY ")[1]
     travelling, beside_experts = 0, []
     for line in entry.splitlines():  # in the order that they run
         if re.search(rf"\[[\d,]+,{WIDTH}\]", line):

@@ -1,4 +1,4 @@
-"""The grouped matmul through the TPU's compiler, with no implementation named."""
+"""The grouped matmul for a TPU, with no implementation named."""
 
 import pytest
 
@@ -6,6 +6,7 @@ from benchmarks import compilers
 from jaxaclnn.dispatch import chips
 from jaxaclnn.moe.problem import Combine, Problem
 from jaxaclnn.moe.tpu.tiles import default_tiles
+from tests.compiled import programs
 from tests.compiled.grouped_matmul_calls import (
     assert_has_kernels,
     assert_transformed_call_has_kernels,
@@ -17,19 +18,17 @@ KERNELS = {"grouped_matmul"}
 each_chip = pytest.mark.parametrize("chip", compilers.TPUS)
 
 
-@pytest.mark.sampled
 @each_chip
 def test_the_vendors_call_at_prefill(chip):
     assert_has_kernels(chip, KERNELS, *call("vendor", 16384))
 
 
-@pytest.mark.parametrize(
-    "chip", [pytest.param("v5e", marks=pytest.mark.sampled), "v5p", "v6e", "7x"]
-)
+@each_chip
 @pytest.mark.parametrize("size", [None, 128])
 def test_decoding_with_256_experts_copies_no_weights_or_scales(chip, size):
-    compiled = assert_has_kernels(chip, KERNELS, *call("vendor", 64, e=256, size=size))
-    assert compiled.memory_analysis().temp_size_in_bytes < 2**20
+    program = assert_has_kernels(chip, KERNELS, *call("vendor", 64, e=256, size=size))
+    if programs.compiles_for(chip):
+        assert program.memory_analysis().temp_size_in_bytes < 2**20
 
 
 @each_chip
@@ -61,8 +60,7 @@ def test_other_weights_and_sizes(chip, options):
 def fuses(chip, tokens):
     _, x, weights, *_ = call("combined", 8 * tokens)
     problem = Problem(x, weights, None, combine=Combine(None, None, tokens))
-    kind = compilers.devices(chip)[0].device_kind
-    return default_tiles(chips.Chip(kind), problem).fuse_combine
+    return default_tiles(chips.Chip(programs.kind_of(chip)), problem).fuse_combine
 
 
 @pytest.mark.parametrize("chip", ["v6e", "7x"])
@@ -70,9 +68,10 @@ def test_on_both_sides_of_the_largest_fused_combine(chip):
     most = next(tokens for tokens in range(16384, 0, -64) if fuses(chip, tokens))
     assert 4096 <= most < 16384
     for tokens, holds_products in ((most, False), (16384, True)):
-        compiled = assert_has_kernels(chip, KERNELS, *call("combined", 8 * tokens))
-        scratch = compiled.memory_analysis().temp_size_in_bytes
-        assert (scratch >= 8 * tokens * 7168 * 4) == holds_products
+        program = assert_has_kernels(chip, KERNELS, *call("combined", 8 * tokens))
+        if programs.compiles_for(chip):
+            scratch = program.memory_analysis().temp_size_in_bytes
+            assert (scratch >= 8 * tokens * 7168 * 4) == holds_products
 
 
 @each_transformation

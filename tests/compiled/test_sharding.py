@@ -1,29 +1,27 @@
 """Kernels on meshes of four TPUs or four GPUs."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 from jax import P
 from jax.sharding import AxisType
 
 import jaxaclnn
-from benchmarks import compilers
 from benchmarks import moe_transformer as model
 from jaxaclnn.dispatch import chips
+from tests.compiled import programs
 from tests.sharding.meshes import SUMS, communication
-from tests.sharding.transformer import assert_gathers_only_router_scores
+from tests.sharding.transformer import SIZES, assert_gathers_only_router_scores
 
-each_chip = pytest.mark.parametrize(
-    "chip", [pytest.param("v5e", marks=pytest.mark.sampled), "h100"]
-)
+each_chip = pytest.mark.parametrize("chip", ["v5e", "h100"])
 HEADS, COLUMNS = P(None, "model"), P(None, None, "model")
 
 
 def split(chip, kind, shape, dtype, spec):
-    mesh = jax.sharding.Mesh(compilers.devices(chip)[:4], ("model",), axis_types=(kind,))
+    mesh = programs.mesh_of(chip, kind, model=4)
     return jax.ShapeDtypeStruct(shape, dtype, sharding=jax.NamedSharding(mesh, spec))
 
 
@@ -58,24 +56,22 @@ def operands(chip, kind):
 @pytest.mark.parametrize(
     ("chip", "kind"),
     [
-        pytest.param("v5e", AxisType.Explicit, marks=pytest.mark.sampled),
+        ("v5e", AxisType.Explicit),
         ("h100", AxisType.Explicit),
         pytest.param("h100", AxisType.Auto, marks=pytest.mark.sampled),
     ],
 )
 def test_split_heads_and_columns_keep_the_kernels_and_need_no_communication(chip, kind):
-    compiled = jax.jit(all_three).lower(*operands(chip, kind)).compile()
-    kernels = {name.split("_")[0] for name in compilers.kernels_in(compiled)}
+    program = programs.build_traced(chip, jax.jit(all_three).trace(*operands(chip, kind)))
+    kernels = {name.split("_")[0] for name in programs.kernels_in(program)}
     assert kernels == {"attention", "grouped", "mx"}
-    assert not any(
-        word in compiled.as_text() for word in ("all-gather", "all-reduce", "all-to-all")
-    )
+    assert not re.search("all[-_](gather|reduce|to)", program.as_text())
 
 
 @pytest.mark.parametrize(
     ("chip", "second", "how"),
     [
-        pytest.param("v5e", "model", "named", marks=pytest.mark.sampled),
+        ("v5e", "model", "named"),
         ("v5e", "model", "explicit"),
         ("v5e", "expert", "named"),
         ("v5e", "expert", "explicit"),
@@ -87,18 +83,26 @@ def test_split_heads_and_columns_keep_the_kernels_and_need_no_communication(chip
 )
 def test_a_transformer_keeps_its_kernels_and_gathers_no_activation(chip, second, how):
     kind, axes = AxisType.Explicit if how == "explicit" else AxisType.Auto, model.AXES[second]
-    devices = np.reshape(compilers.devices(chip)[:4], (2, 2))
-    mesh = jax.sharding.Mesh(devices, ("data", second), axis_types=(kind, kind))
+    mesh = programs.mesh_of(chip, kind, data=2, **{second: 2})
     sizes = model.Sizes(depth=128)
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         operators = model.library(axes if how == "named" else None)
-        traced = model.traced(operators, sizes, mesh)
-        platform = "tpu" if chip in compilers.TPUS else "cuda"
-        compiled = traced.lower(lowering_platforms=(platform,)).compile()
-    assert sum(name.startswith("attention") for name in compilers.kernels_in(compiled)) >= 2
-    assert_gathers_only_router_scores(compiled, sizes)
-    exchange = {"collective-permute"} if axes.experts else set()
-    assert set(communication(compiled)) - {"all-gather", *SUMS} == exchange
+        program = programs.build_traced(chip, model.traced(operators, sizes, mesh))
+    assert sum(name.startswith("attention") for name in programs.kernels_in(program)) >= 2
+    if programs.compiles_for(chip):
+        assert_gathers_only_router_scores(program, sizes)
+        exchange = {"collective-permute"} if axes.experts else set()
+        assert set(communication(program)) - {"all-gather", *SUMS} == exchange
+
+
+@pytest.mark.tpu
+@pytest.mark.parametrize("named", [False, True])
+def test_on_a_tpus_automatic_axes_a_transformer_asks_xla_nothing(named):
+    operators = model.library(model.AXES["model"] if named else None)
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        traced = model.traced(operators, SIZES, programs.mesh_of("v5e", data=2, model=2))
+        text = traced.lower(lowering_platforms=("tpu",)).as_text()
+    assert set(re.findall(r"custom_call @(\w+)", text)) == ({"tpu_custom_call"} if named else set())
 
 
 @pytest.mark.parametrize(
@@ -119,24 +123,25 @@ def test_quantized_experts_and_mx_linear_on_split_tokens_keep_their_kernels(chip
     packed = jaxaclnn.Int4Weights(array((4, 512, 64), "i4", P()), array((4, 1, 512), "f4", P()))
     tokens = [array((1024, n), x, rows) for n, x in ((512, "bfloat16"), (2, "i4"), (2, "f4"))]
     matrix = array((512, 512), "f4", P())
-    compiled = jax.jit(both).lower(*tokens, packed, packed, matrix).compile()
+    program = programs.build_traced(chip, jax.jit(both).trace(*tokens, packed, packed, matrix))
     fused = {"quantize", "swiglu"} if (chip, how) == ("h100", "explicit") else set()
-    assert {x.split("_")[0] for x in compilers.kernels_in(compiled)} == {"grouped", "mx", *fused}
-    assert set(communication(compiled)) <= SUMS
+    assert {x.split("_")[0] for x in programs.kernels_in(program)} == {"grouped", "mx", *fused}
+    if programs.compiles_for(chip):
+        assert set(communication(program)) <= SUMS
 
 
-@pytest.mark.sampled
+@pytest.mark.tpu
 def test_automatic_axes_of_a_tpu_take_xla_and_say_why():
     arrays = operands("v5e", AxisType.Auto)
     choices = jaxaclnn.explain(all_three, *arrays)
     assert len(choices) == 3 and all("shard_map" in choice.reason for choice in choices)
-    assert not compilers.kernels_in(jax.jit(all_three).lower(*arrays).compile())
+    assert not programs.kernels_in(programs.build_traced("v5e", jax.jit(all_three).trace(*arrays)))
 
 
 @each_chip
 def test_a_mesh_that_shows_only_after_tracing_takes_xla_too(chip, monkeypatch):
     x = operands(chip, AxisType.Auto)[0]
-    kind = chips.Chip(compilers.devices(chip)[0].device_kind)
+    kind = chips.Chip(programs.kind_of(chip))
     monkeypatch.setattr(chips, "traced_for", lambda *_: kind)  # as the default device would
     step, unplaced = (
         functools.partial(both_passes, jaxaclnn.varlen_attention),
@@ -144,9 +149,10 @@ def test_a_mesh_that_shows_only_after_tracing_takes_xla_too(chip, monkeypatch):
     )
     jax.clear_caches()
     assert jaxaclnn.explain(step, unplaced)[0].backend.startswith("pallas")
-    lowered = jax.jit(step, in_shardings=x.sharding).lower(jax.ShapeDtypeStruct(x.shape, x.dtype))
+    traced = jax.jit(step, in_shardings=x.sharding).trace(jax.ShapeDtypeStruct(x.shape, x.dtype))
+    program = programs.build_traced(chip, traced)
     jax.clear_caches()
-    assert not compilers.kernels_in(lowered.compile())
+    assert not programs.kernels_in(program)
 
 
 @each_chip
@@ -155,6 +161,6 @@ def test_the_ring_has_the_kernels_inside(chip):
     options = {"dropout_rate": 0.1, "dropout_key": jax.random.key(0), "axis_name": "model"}
     step = functools.partial(both_passes, functools.partial(jaxaclnn.ring_attention, **options))
     ring = jax.shard_map(step, mesh=x.sharding.mesh, in_specs=P("model"), out_specs=P("model"))
-    compiled = jax.jit(ring).lower(x).compile()
-    assert len(compilers.kernels_in(compiled)) >= 2
-    assert "collective-permute" in compiled.as_text() and "all-gather" not in compiled.as_text()
+    program = programs.build_traced(chip, jax.jit(ring).trace(x))
+    assert len(programs.kernels_in(program)) >= 2
+    assert re.search("collective[-_]permute", program.as_text()) and not programs.gathers(program)

@@ -11,7 +11,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from jax import ShapeDtypeStruct as Shape
-from jax.sharding import AbstractMesh
 
 from jaxaclnn import (
     AmpereGroupedMatmulTiles,
@@ -19,7 +18,6 @@ from jaxaclnn import (
     Int4Weights,
     Int8Weights,
     TpuGroupedMatmulTiles,
-    expert_layer,
     grouped_matmul,
 )
 from jaxaclnn.core import compat
@@ -169,25 +167,6 @@ def test_the_tpus_weight_gradient_visits_each_row_once_and_every_expert(sizes):
     assert walked == [(e, row) for e in range(5) for row in range(offsets[e], offsets[e + 1])]
     assert [e for e, _ in itertools.groupby(visits.expert)] == list(range(5))
     assert set(visits.block) <= set(range(5))
-
-
-@needs_kernels
-def test_the_tpus_float_kernels_lower_to_mosaic():
-    """Which is as far as they go without the TPU's compiler."""
-
-    def total(x, ids, *rest):
-        return expert_layer(x, ids, *rest, implementation="pallas_tpu").sum()
-
-    x, up, down = (
-        Shape(s, jnp.bfloat16) for s in ((8192, 2048), (64, 2048, 2048), (64, 1024, 2048))
-    )
-    device = jax.sharding.AbstractDevice("TPU v5 lite", 1, "tpu")
-    with jax.sharding.use_abstract_mesh(AbstractMesh((1,), ("x",), abstract_device=device)):
-        step = jax.jit(jax.value_and_grad(total, (0, 2, 3, 4)))
-        traced = step.trace(x, Shape((8192, 8), "i4"), Shape((8192, 8), "f4"), up, down)
-        text = traced.lower(lowering_platforms=("tpu",)).as_text()
-    assert text.count('kernel_name = "jaxaclnn_grouped_matmul_weight_gradient"') == 2
-    assert text.count('kernel_name = "jaxaclnn_grouped_matmul"') >= 4
 
 
 @needs_kernels
