@@ -17,7 +17,7 @@ from jaxaclnn.dispatch import chips
 from tests.pallas import interpreter
 from tests.support import TRANSFORMATIONS, assert_transforms
 
-interpreter.speed_up()
+interpreter.adapt()
 
 
 def has_chip(platform):

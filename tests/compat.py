@@ -4,6 +4,7 @@ Each is looked up when it is used, so that a rename fails only the tests that ne
 their collection. `patch` is a `pytest.MonkeyPatch`.
 """
 
+import contextlib
 import functools
 from importlib import import_module
 
@@ -75,6 +76,12 @@ def wrap_gpu_interpreter_callbacks(call, to_int):
             ("jax._src.pallas.mosaic_gpu.interpret.shared_memory", "_to_int"): to_int,
         }
     )
+
+
+def give_gpu_interpreter_numpy(replacement):
+    """Replaces the module whose `matmul` stands for the tensor cores, if it is there."""
+    with contextlib.suppress(ImportError):
+        import_module("jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks").np = replacement
 
 
 def is_gpu_interpreters(callback):

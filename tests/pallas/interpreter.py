@@ -1,6 +1,6 @@
-"""Makes the GPU interpreter several times faster, by replacing private functions of JAX's.
+"""Makes the GPU interpreter faster, and alike on every CPU, by replacing private names of JAX's.
 
-No change touches what it computes or what it checks. One is left out if its names are gone.
+No change touches what it checks. One is left out if its names are gone.
 """
 
 import functools
@@ -15,10 +15,21 @@ from tests import compat
 _QUICKLY = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
 
 
-def speed_up():
+def adapt():
     if HAS_INTERPRETERS:
         _share_compiles()
         _pass_numpy_arrays()
+        compat.give_gpu_interpreter_numpy(_NumpyWithoutBlas())
+
+
+class _NumpyWithoutBlas:
+    """On AVX2, BLAS rounds a dot product by its place in the matrix, which tensor cores do not."""
+
+    def __getattr__(self, name):
+        return getattr(np, name)
+
+    def matmul(self, a, b, dtype):
+        return np.einsum("ik,kj->ij", *(np.ascontiguousarray(x, dtype) for x in (a, b)))
 
 
 def _share_compiles():
