@@ -1,4 +1,3 @@
-import hashlib
 import os
 import subprocess
 
@@ -8,7 +7,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from jaxaclnn.core import compat
+from tests import sampling
 from tests.ascend import harness as ascend
+from tests.sampling import is_refused, stand_in_of
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the workers share one GPU
 jax.config.update("jax_num_cpu_devices", 8)
@@ -28,23 +29,20 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-ROTATING_SHARE = 8  # of the stand-in tests that are not in every sample, one in so many runs
-THIN_SHARE = 6
-
-
 def pytest_addoption(parser):
     parser.addoption(
         "--sample",
         choices=("usual", "all", "thin"),
         default="usual",
-        help="usual: a sample of the stand-in tests; thin: of the others too; all: every test",
+        help="usual: a sample of the slow kinds; thin: of the others too; all: every test",
     )
-    parser.addoption("--seed", help="decides the samples; by default the commit's hash")
+    parser.addoption("--seed", help="decides the samples; by default, the last commit's files do")
+    parser.addoption("--libtpu", action="store_true", help="compile for TPUs, and not only lower")
 
 
 def pytest_configure(config):
     if config.option.seed is None:
-        command = ["git", "rev-parse", "--short=8", "HEAD"]
+        command = ["git", "rev-parse", "--short=8", "HEAD^{tree}"]
         found = subprocess.run(command, cwd=config.rootpath, capture_output=True, text=True)
         config.option.seed = found.stdout.strip() or "0"
 
@@ -54,45 +52,41 @@ def pytest_terminal_summary(terminalreporter, config):
 
 
 def pytest_collection_modifyitems(config, items):
-    def lot(name):
-        return int(hashlib.sha256(f"{config.option.seed} {name}".encode()).hexdigest(), 16)
+    wanted = set(filter(_can_run, items))
+    if config.option.sample != "all":
+        wanted = sampling.draw(wanted, config.option.seed, thin=config.option.sample == "thin")
+    config.hook.pytest_deselected(items=[item for item in items if item not in wanted])
 
-    # Of a promise's test, each back end gets one case that it does not refuse.
-    keepers = {}
-    for item in sorted(items, key=lambda item: lot(item.nodeid)):
-        if item.get_closest_marker("promise") and not _is_refused(item):
-            keepers[item.function, item.callspec.params["backend"]] = item
-
-    def wanted(item):
-        kind = _stand_in(item)
-        if kind == "interpreter" and not compat.HAS_INTERPRETERS:
-            return False  # older interpreters lack instructions, and do not raise on a race
-        if kind in ("interpreter", "ascend") and jax.default_backend() != "cpu":
-            return False  # both run on the CPU; an accelerator runs its own kernels instead
-        if config.option.sample == "all":
-            return True
-        if not item.get_closest_marker("stand_in"):
-            function = item.nodeid.partition("[")[0]  # whose cases share their compiles
-            return config.option.sample == "usual" or lot(function) % THIN_SHARE == 0
-        always = any(mark.args in ((), (kind,)) for mark in item.iter_markers("sampled"))
-        always = always or _is_refused(item) or item in keepers.values()
-        return always or lot(item.nodeid) % ROTATING_SHARE == 0
-
-    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
-    items[:] = filter(wanted, items)
+    # Optimized tests go first in their file, or they could get another's unoptimized program.
+    files = list(dict.fromkeys(item.path for item in items))
+    items[:] = sorted(
+        (item for item in items if item in wanted),
+        key=lambda item: (files.index(item.path), not _is_optimized(item)),
+    )
 
 
-def _stand_in(item):
-    return next((mark.args[0] for mark in item.iter_markers("stand_in") if mark.args), None)
+def _can_run(item):
+    kind = stand_in_of(item)
+    if kind == "interpreter" and not compat.HAS_INTERPRETERS:
+        return False  # older interpreters lack instructions, and do not raise on a race
+    # Both run on the CPU; an accelerator runs its own kernels instead.
+    return kind not in ("interpreter", "ascend") or jax.default_backend() == "cpu"
 
 
-def _is_refused(item):
-    return item.get_closest_marker("beyond_ascend") and _stand_in(item) == "ascend"
+def _is_optimized(item):
+    in_full = item.config.option.sample == "all" or jax.default_backend() != "cpu"
+    return in_full or bool(item.get_closest_marker("optimized"))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """LLVM's optimizer would take a third of the tests' time."""
+    jax.config.update("jax_disable_most_optimizations", not _is_optimized(item))
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_pyfunc_call(pyfuncitem):
-    if not _is_refused(pyfuncitem):
+    if not is_refused(pyfuncitem):
         return (yield)
     beyond = pyfuncitem.get_closest_marker("beyond_ascend")
     with pytest.raises(NotImplementedError, match=f"cannot run on 'ascend': .*{beyond.args[0]}"):
@@ -131,7 +125,7 @@ def standin(cann, ascend_cache):
 
 @pytest.fixture(autouse=True)
 def _on_ascend_if_marked(request):
-    if _stand_in(request.node) == "ascend":
+    if stand_in_of(request.node) == "ascend":
         request.getfixturevalue("standin")
 
 

@@ -33,6 +33,7 @@ def gradient(function):
     return jax.grad(total)
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("name", CALLS)
 def test_memory_does_not_grow_with_the_examples(name):
     function, shape = CALLS[name]
@@ -51,6 +52,7 @@ def test_it_is_the_sum_of_each_examples(name, rng):
     assert_close(jax.vmap(each, (None, 0))(shared, xs[0]), want[:3])
 
 
+@pytest.mark.optimized
 def test_a_narrow_gradient_is_summed_in_float32():
     """In bfloat16 a running sum of ones would stop at 256."""
     weights, xs = jnp.ones((1, 1, 1), jnp.bfloat16), jnp.ones((1024, 1, 1), jnp.bfloat16)

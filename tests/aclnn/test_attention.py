@@ -103,6 +103,7 @@ def covered(cases, with_tables, **marks):
     ]
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize(("backend", "mode"), covered(MODES, with_tables=(0, 1, 5)))
 @examples(
     interpreted=2,
@@ -145,6 +146,7 @@ FORMS = {
 PACKED = [pytest.mark.beyond_ascend("compressed table")]
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize(
     ("backend", "form"),
     covered(
@@ -159,6 +161,7 @@ def test_forms_of_bias_mask_and_dropout(backend, form, rng):
     check_form(backend, form, rng, traced=False)
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("form", FORMS)
 def test_forms_with_traced_arrays(form, rng):
     check_form(SMALL_TILES, form, rng, traced=True)
@@ -297,6 +300,7 @@ def test_the_operator_pages_sample(backend):
     assert (result.softmax_sum == 256).all()
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("transformation", TRANSFORMATIONS)
 def test_transformations(transformation, rng):
     options = {"atten_mask": TRIANGLE, "sparse_mode": 8, "next_tokens": 2, "keep_prob": 0.5}
@@ -323,6 +327,7 @@ def test_the_statistics_raise_instead_of_giving_a_zero_gradient():
         jax.grad(total)(ONES)
 
 
+@pytest.mark.optimized
 def test_no_form_is_expanded_to_all_pairs():
     tokens, longest = 2**16, 128
     x = jax.ShapeDtypeStruct((tokens, 2, 8), "f4")

@@ -81,6 +81,7 @@ def test_the_vendors_size_with_a_shared_input(rng):
     assert_close(finalize(**arrays, **PLACEMENT, output_bs=8, strict=True), want)
 
 
+@pytest.mark.costly
 @each_backend_and_transformation
 def test_transformations(backend, transformation, rng):
     def call(arrays):
@@ -244,6 +245,7 @@ def test_only_strict_holds_the_chips_limits(name, change):
         trace(True, **change)
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("k", [8, 32, 64, 256])
 def test_calls_so_small_that_xla_compiles_their_loops_whole(k):
     call = {"scale": columns([1.0]), "bias": np.zeros((1, 8)), "group_list": [1], "row_index": [0]}

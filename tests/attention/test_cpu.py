@@ -9,6 +9,8 @@ from tests.attention.oracle import draw, offsets
 from tests.backends import cpu_params
 from tests.support import assert_same_bits
 
+pytestmark = pytest.mark.optimized
+
 
 @pytest.mark.parametrize("backend", cpu_params())
 @pytest.mark.parametrize(

@@ -12,6 +12,8 @@ from tests.attention.test_ring import on_ring, zeros_for
 from tests.backends import each, examples
 from tests.support import assert_trees_close, f64
 
+pytestmark = pytest.mark.optimized
+
 OPTIONS = {
     "plain": {},
     "sinks": {"sinks": np.float32([-1e38])},  # they change how the kernels round, and no weight
@@ -61,6 +63,7 @@ def with_ties(exponent, seed, dtype):
     return q, k
 
 
+@pytest.mark.costly
 @each_backend
 @pytest.mark.parametrize(
     "name", [pytest.param("plain", marks=pytest.mark.sampled), *[*OPTIONS][1:]]
@@ -81,6 +84,7 @@ def test_likewise_with_a_large_bias(backend, exponent, seed):
     assert_same_weights(backend, *with_ties(exponent, seed, "float32"), [0, 1, 9, 32], bias=bias)
 
 
+@pytest.mark.costly
 @each_backend
 @pytest.mark.parametrize(
     "options",

@@ -150,6 +150,7 @@ def test_the_kernels_types(backend, dtype, cache, rng):
     assert_matches(got, case.wanted())
 
 
+@pytest.mark.optimized
 @each(FAST)
 @pytest.mark.parametrize("cache", [E4M3, E5M2])
 def test_every_fp8_code(backend, cache):
@@ -238,6 +239,7 @@ def test_an_infinity_that_a_whole_tile_sees_spoils_no_other_tile(backend, pool, 
     assert_same_bits(out[~spoiled], np.asarray(clean)[~spoiled])
 
 
+@pytest.mark.optimized
 @each(cpu_params())
 def test_a_sequences_bits_do_not_depend_on_the_batch(backend, rng):
     q, keys, values, table, offsets, lengths = call = mixed(rng).call
@@ -329,6 +331,7 @@ def test_fp8_saturates():
     np.testing.assert_array_equal(got.astype("f4").ravel(), [448, -448, np.nan, np.nan])
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize(
     ("backend", "cache"),
     [
@@ -352,6 +355,7 @@ def test_a_scan_of_steps_never_copies_the_cache(backend, cache):
     assert memory.temp_size_in_bytes < pool.size / 16
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("cache", ["float16", *["bfloat16"] * compat.GATHERS_BFLOAT16])
 def test_xla_reads_narrow_pages_without_widening_the_pool(cache):
     pool = jax.ShapeDtypeStruct((2**14, 16, 2, 64), cache)

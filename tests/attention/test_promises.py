@@ -55,6 +55,7 @@ def test_one_compile_serves_all_lengths_and_dropout_keys(backend, rng):
     assert len(traces) == 1
 
 
+@pytest.mark.optimized
 @each_backend
 @pytest.mark.sampled("ascend")
 @pytest.mark.promise(2, 3)
@@ -201,6 +202,7 @@ def test_bad_traced_offsets_are_harmless_and_reported(backend, bad, harmless, co
     assert checked(q, k, v, np.array(harmless, "i4"), backend)[0].get() is None
 
 
+@pytest.mark.optimized
 def test_memory_is_linear_and_the_program_does_not_grow():
     def step(q, k, v, cu):
         def total(q, k, v):

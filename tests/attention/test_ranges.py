@@ -145,6 +145,7 @@ def test_lengths_leave_the_padding_where_it_is(backend, mask, rng):
     assert_as_packed(on, padded_step(backend, **mask), rng, rows, keys, lengths, arrays, **mask)
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("implementation", [None, "xla"])
 def test_lengths_copy_no_keys(implementation):
     query, keys = (jax.ShapeDtypeStruct((2, n, 4, 64), "f4") for n in (1, 8192))

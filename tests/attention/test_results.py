@@ -24,6 +24,7 @@ MASKS = {
 }
 
 
+@pytest.mark.costly
 @each_backend
 @pytest.mark.parametrize("mask", MASKS)
 @examples(q_lengths=LENGTHS, kv_lengths=LENGTHS, seed=st.integers(0, 999))
@@ -50,6 +51,7 @@ def test_whole_and_partial_and_unseen_tiles(backend, rng):
     on.assert_close(run(backend, *call, **options), expected(oracle.native(*call, **options)))
 
 
+@pytest.mark.costly
 @each_backend
 @pytest.mark.parametrize(
     ("heads", "widths"),
@@ -66,6 +68,7 @@ def test_any_heads_and_head_sizes(backend, heads, widths, rng):
     on.assert_close(run(backend, *call, is_causal=True), expected(want))
 
 
+@pytest.mark.optimized
 @each_backend
 def test_low_precision_is_as_good_as_the_plain_formula(backend, rng):
     on = traits(backend)

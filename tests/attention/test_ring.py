@@ -49,6 +49,7 @@ def zeros_for(q):
     return np.zeros(q.shape[:2], "f4")
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("backend", [pytest.param(TILES, id="xla"), *cpu_params()])
 @pytest.mark.parametrize(
     ("mask", "devices"), [(mask, 3 + number % 2) for number, mask in enumerate(MASKS)]
@@ -125,6 +126,7 @@ def test_nan_stays_in_its_sequence(rng):
     assert np.isnan(out).any((1, 2)).tolist() == [False] * 12 + [True] * 12
 
 
+@pytest.mark.optimized
 def test_bfloat16_is_as_good_as_the_plain_formula(rng):
     arrays, cu = draw(rng, [100, 28], widths=(32, 16), dtype=jnp.bfloat16), offsets([100, 28])
     got = on_ring(8, is_causal=True)(*arrays, zeros_for(arrays[0]), (cu,), {})
@@ -169,6 +171,7 @@ def test_causal_work_is_balanced_over_eight_devices(monkeypatch):
     assert max(tiles_of.values()) <= 1.15 * tiles_of.total() / 8
 
 
+@pytest.mark.optimized
 def test_memory_falls_with_the_number_of_devices():
     def bytes_on_each(devices):
         rows = jax.NamedSharding(mesh(tokens=devices), ROWS)

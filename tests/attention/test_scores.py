@@ -20,6 +20,7 @@ from tests.attention.oracle import draw, offsets
 from tests.support import assert_trees_close, scratch_bytes
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize(
     ("table", "slopes"),
     [((4, 4, 11, 13), (4, 4)), ((1, 1, 12, 16), (4,)), ((4, 1, 1, 13), (4,))],
@@ -84,6 +85,7 @@ def check_learned_terms(backend, table, slopes, rng, cap=1.5):
         on.assert_close(d_learned["bias"], d_bias[:, :, : table[2], : table[3]])
 
 
+@pytest.mark.costly
 @each_backend
 @pytest.mark.parametrize(
     "options",
@@ -101,6 +103,7 @@ def test_one_option_at_a_time(backend, options, rng):
     on.assert_close(run(backend, *call, **options), expected(oracle.native(*call, **options)))
 
 
+@pytest.mark.optimized
 @each_backend_with_tables
 @pytest.mark.beyond_ascend("bias")
 def test_additive_masks_of_minus_infinity_or_a_huge_number(backend, rng):
@@ -122,6 +125,8 @@ def test_a_key_that_the_dense_mask_hides_may_hold_nan(backend, rng):
     assert_trees_close(run(backend, q, k, v, dy, [0, 10], mask=mask), expected(want))
 
 
+@pytest.mark.costly
+@pytest.mark.optimized
 @each_backend
 @pytest.mark.parametrize("cap", [None, beyond("soft cap", 2.0)])
 @pytest.mark.parametrize("cu", [[0, 5], [0, 5, 8]], ids=["padding", "neighbour"])
@@ -136,6 +141,7 @@ def test_products_that_overflow_stay_out_of_other_rows(backend, cap, cu, rng):
     on.assert_close([x[rows] for x in got], [x[rows] for x in expected(want)])
 
 
+@pytest.mark.optimized
 def test_a_bias_gradient_costs_nothing_unless_asked_for():
     x, bias = jnp.zeros((64, 2, 8)), jax.ShapeDtypeStruct((1, 2, 1024, 1024), jnp.bfloat16)
 

@@ -63,10 +63,8 @@ def built(tmp_path_factory):
 
 @pytest.fixture(
     params=[
-        pytest.param(
-            name, marks=[pytest.mark.stand_in("compiler"), *[pytest.mark.sampled] * sampled]
-        )
-        for name, (_, sampled) in BUILDS.items()
+        pytest.param(name, marks=[] if in_ci else [pytest.mark.slow])
+        for name, (_, in_ci) in BUILDS.items()
     ]
 )
 def on_driver(request, built, monkeypatch):

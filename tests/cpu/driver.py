@@ -50,11 +50,10 @@ def _builds():
     yield "neon-clang-qemu", Build("neon", "clang++", ("-static", target), qemu), False
     simde = "-mno-avx512f", "-isystem", str(HERE / "standin"), "-fsanitize=address", *stops
     for name in ("avx512_bf16", "avx512"):
-        sampled = name == "avx512_bf16" and name not in own
-        yield f"{name}-clang-simde", Build(name, "clang++", simde), sampled
+        yield f"{name}-clang-simde", Build(name, "clang++", simde), False
 
 
-BUILDS = {name: (build, sampled) for name, build, sampled in _builds()}
+BUILDS = {name: (build, in_ci) for name, build, in_ci in _builds()}
 
 
 class Driver:

@@ -211,14 +211,13 @@ def test_a_planted_overrun_is_reported(built):
         driver.run("weight_gradient", inputs, outputs, {}, threads=1)
 
 
-@pytest.mark.stand_in("compiler")
 @pytest.mark.parametrize(
     ("variant", "compiler"),
     [
-        pytest.param("avx512_bf16", "g++", marks=pytest.mark.sampled),
-        pytest.param("avx512", "clang++", marks=pytest.mark.sampled),
-        ("avx512_bf16", "clang++"),
-        ("avx512", "g++"),
+        ("avx512_bf16", "g++"),
+        ("avx512", "clang++"),
+        pytest.param("avx512_bf16", "clang++", marks=pytest.mark.slow),
+        pytest.param("avx512", "g++", marks=pytest.mark.slow),
     ],
 )
 def test_avx512_compiles_to_its_instructions(variant, compiler):

@@ -117,6 +117,7 @@ def test_options_that_do_not_go_together(words, capsys):
     assert words[-2 if len(words) > 1 else 0] in capsys.readouterr().err.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_the_tiny_model_generates_and_its_default_run_ends_with_a_sample():
     finished = command("--steps", "2", "--prompt", "The", "--new-tokens", "3", "--json")
     (completion,) = json.loads(finished.stdout)["completions"]

@@ -51,6 +51,7 @@ def winners(ranks, slots, attention, window):
     return owners, dropped
 
 
+@pytest.mark.optimized
 @each_world
 @given(seed=st.integers(0, 999), spread=st.integers(1, 9))
 def test_rows_return_bit_for_bit(world, attention, capacity, hops, backend, seed, spread):
@@ -203,6 +204,7 @@ def test_rows_travel_by_ppermute_in_their_own_width():
     assert "all-gather" not in program and "all-to-all" not in program
 
 
+@pytest.mark.optimized
 def test_every_bit_pattern_of_the_narrow_floats_survives():
     halves = np.tile(np.arange(2**16, dtype="u2").reshape(4, -1), (2, 1, 1))
     x = [halves.view(dtype) for dtype in (jnp.bfloat16, "f2", "f4", jnp.float8_e5m2)]

@@ -97,6 +97,7 @@ def test_nan_reaches_only_the_biases_of_its_tokens_experts(operands, biases):
         assert not gradient[4].any()
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("implementation", [ONE_TILE, *cpu_params()])
 @pytest.mark.parametrize("dtype", ["f2", "f4"])
 def test_hidden_rows_beyond_float16(dtype, implementation):
@@ -158,6 +159,7 @@ def with_shared(x, ids, weights, up, down, shared, squeeze=f64):
     return formula(x, ids, weights, up, down, squeeze) + formula(x, *everyone, *shared)
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("implementation", [ONE_TILE, *cpu_params()])
 def test_split_quantized_experts_give_one_devices_bits(operands, implementation):
     call = (*operands[:3], *(quantize_int4(w, group_size=8) for w in operands[3:]))

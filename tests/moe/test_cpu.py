@@ -9,6 +9,8 @@ from tests.backends import cpu_params
 from tests.moe.oracle import draw_rows, draw_weights
 from tests.support import assert_same_bits
 
+pytestmark = pytest.mark.optimized
+
 
 @pytest.mark.parametrize("backend", cpu_params())
 @pytest.mark.parametrize("kind", ["int4", "int8", np.float32, jnp.bfloat16])

@@ -36,6 +36,7 @@ from tests.support import (
 )
 
 
+@pytest.mark.optimized
 @each_backend
 @pytest.mark.promise(1, 3, 6)
 def test_one_compile_serves_any_routing_good_or_bad_and_runs_repeat(backend, rng):
@@ -194,6 +195,7 @@ def test_quantized_calls_raise_instead_of_giving_a_zero_gradient():
     assert_close(jax.grad(with_shared)(x), 3 * x)
 
 
+@pytest.mark.optimized
 def test_weights_stay_packed_and_the_program_does_not_grow_with_the_experts():
     def finalize(x, words, scale, sizes, index):
         weights = Int4Weights.from_packed(words, scale)

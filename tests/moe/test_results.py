@@ -71,6 +71,7 @@ def test_float_gradients(backend, sizes, seed):
     assert_trees_close(got, wanted_gradients(dtype, x, real, sizes, index, *factors, d_out))
 
 
+@pytest.mark.optimized
 @each(BACKENDS, lambda backend: "float16" in traits(backend).floats)
 @pytest.mark.parametrize(("rows", "entry", "cotangent"), [(8, 0.01, 65536), (4096, 1, 2e-8)])
 def test_float16_gradients_whose_cotangent_float16_cannot_hold(backend, rows, entry, cotangent):
@@ -83,6 +84,7 @@ def test_float16_gradients_whose_cotangent_float16_cannot_hold(backend, rows, en
         np.testing.assert_allclose(f64(got), np.float16(cotangent * f64(terms).sum()), 1e-3)
 
 
+@pytest.mark.optimized
 @each_backend_that_takes(("bfloat16",) * 2, ("float16",) * 2, ("float32", "bfloat16"))
 def test_low_precision_floats(backend, case, rng):
     types = list(map(jnp.dtype, case))
@@ -127,6 +129,7 @@ def by_expert(columns, scales):
     )
 
 
+@pytest.mark.optimized
 @each_backend
 class TestKnownValues:
     def test_worked_example(self, backend):
@@ -183,6 +186,7 @@ class TestKnownValues:
         assert out[:, 0].tolist() == [1, 2, 2]
 
 
+@pytest.mark.optimized
 def test_sums_are_exact_beyond_float32s_integers():
     x = np.concatenate([np.full(2**15, 127), [1], np.full(2**15, -127)]).astype("i1")[None]
     assert grouped_matmul(x, by_expert([[7] * x.size], [1]), [1])[0, 0] == 7
@@ -197,6 +201,7 @@ def assert_rows_close(got, want, tolerance):
         assert_close(own, wanted, tolerance)
 
 
+@pytest.mark.optimized
 @each(BACKENDS, lambda backend: backend != "ascend")  # CANN's products end at float16's range
 @examples(of_experts=SIZES_OF_THREE, of_rows=SIZES_OF_THREE, seed=st.integers(0, 999))
 def test_scales_of_extreme_and_mixed_sizes(backend, of_experts, of_rows, seed):
@@ -211,6 +216,8 @@ def test_scales_of_extreme_and_mixed_sizes(backend, of_experts, of_rows, seed):
     assert_rows_close(got, oracle.finalize(x, real * sizes, *call, 9, *factors), 1e-5)
 
 
+@pytest.mark.costly
+@pytest.mark.optimized
 @each_backend_that_takes(("float32", 1), ("bfloat16", 1), ("float16", 0.1))
 @examples(
     exponents=st.lists(st.integers(-35, 35), min_size=9, max_size=9), seed=st.integers(0, 999)

@@ -8,6 +8,8 @@ from jaxaclnn import Int4Weights, quantize_int4, quantize_int8, quantize_int8_we
 from tests.moe.oracle import pack
 from tests.support import assert_close, f64, refused
 
+pytestmark = pytest.mark.optimized
+
 
 def test_the_bit_layout():
     words = np.array([[[0x7F1098E2, 0x80000000]]], np.uint32)

@@ -10,6 +10,8 @@ from tests.mx import oracle
 from tests.mx.oracle import E4M3, E5M2
 from tests.support import assert_same_bits, f64, refused
 
+pytestmark = pytest.mark.optimized
+
 each_type = pytest.mark.parametrize("dtype", [E4M3, E5M2])
 
 

@@ -22,6 +22,7 @@ def product(a, b, types=(E4M3, E4M3)):
     return oracle.values(lhs).T @ oracle.values(rhs)
 
 
+@pytest.mark.costly
 @each_backend_and_transformation
 def test_each_matmul_quantizes_along_its_own_sum(backend, transformation, rng):
     linear = functools.partial(mx_linear, gradient_dtype=E5M2, implementation=backend)
@@ -40,6 +41,7 @@ def test_each_matmul_quantizes_along_its_own_sum(backend, transformation, rng):
     assert_transforms_on(backend, transformation, step, examples, wanted, traits(backend).tolerance)
 
 
+@pytest.mark.optimized
 @each_backend
 def test_micro_batches_sum_into_one_donated_buffer(backend, rng):
     w, start = rng.standard_normal((2, 64, 48), "f4")
@@ -68,6 +70,7 @@ def test_micro_batches_sum_into_one_donated_buffer(backend, rng):
     assert total.unsafe_buffer_pointer() == address and not leftovers.any()
 
 
+@pytest.mark.optimized
 @each_backend
 @examples(
     exponents=st.lists(st.integers(-50, 50), min_size=3, max_size=3), seed=st.integers(0, 999)

@@ -22,6 +22,7 @@ def constant(k, value, codes, dtype=E4M3):
     return MXArray(np.full((k, codes.shape[1]), value, dtype), codes)
 
 
+@pytest.mark.optimized
 @each_backend
 @pytest.mark.parametrize(
     ("k", "types"), [(16, (E4M3, E4M3)), (70, (E4M3, E5M2)), (96, (E5M2, E5M2))]
@@ -94,6 +95,7 @@ def test_any_size(backend, shape, rng):
     assert_product(mx_matmul_add(acc, lhs, rhs, implementation=backend), acc, lhs, rhs)
 
 
+@pytest.mark.optimized
 @each_backend
 @pytest.mark.parametrize("dtype", [E4M3, E5M2])
 @pytest.mark.sampled("ascend")
@@ -131,6 +133,7 @@ def test_transformations(backend, transformation, rng):
     assert_transforms_on(backend, transformation, step, calls, wanted, traits(backend).tolerance)
 
 
+@pytest.mark.optimized
 @each_backend
 @pytest.mark.sampled("ascend")
 def test_a_donated_accumulator_is_reused(backend):

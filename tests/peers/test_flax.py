@@ -75,6 +75,7 @@ def test_manual_example(page):
     manual.run(manual.examples(page))
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("second", moe_transformer.AXES)
 def test_the_manuals_transformer_equals_plain_jax_on_one_device(second, dtype):

@@ -25,7 +25,7 @@ from tests.sharding.meshes import (
 )
 from tests.support import assert_trees_close, refused
 
-pytestmark = pytest.mark.extended
+pytestmark = [pytest.mark.extended, pytest.mark.costly]
 
 CU, HEADS, BOTH = np.int32([0, 3, 8]), P(None, "model"), P("data", None, "model")
 

@@ -22,7 +22,7 @@ from tests.sharding.meshes import (
 )
 from tests.support import assert_trees_close, refused
 
-pytestmark = pytest.mark.extended
+pytestmark = [pytest.mark.extended, pytest.mark.costly]
 
 EXCHANGE = {"collective-permute", *SUMS}
 

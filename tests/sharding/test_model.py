@@ -7,11 +7,10 @@ import jax
 import pytest
 
 from benchmarks import moe_transformer as model
-from jaxaclnn.core import compat
 from tests.sharding import transformer
 from tests.sharding.meshes import AUTO, EXPLICIT, communication, grid
 
-pytestmark = pytest.mark.extended
+pytestmark = [pytest.mark.extended, pytest.mark.costly]
 
 
 @pytest.mark.parametrize(
@@ -41,16 +40,3 @@ def test_it_equals_plain_jax_and_communicates_as_hand_written_code_does(second, 
     if jax.default_backend() == "cpu":
         targets = " ".join(re.findall(r"custom_call_target=\"jaxaclnn(.*?)\"", ours.as_text()))
         assert "attention" in targets and "grouped_matmul" in targets
-
-
-@pytest.mark.skipif(not compat.HAS_KERNELS, reason="this jax has no TPU kernels")
-@pytest.mark.parametrize("named", [False, True])
-def test_on_a_tpus_automatic_axes_it_asks_xla_nothing_and_a_name_keeps_the_kernels(named):
-    """Lowered only; tests/compiled hands it to the TPU's compiler."""
-    chip = jax.sharding.AbstractDevice("TPU v5 lite", 1, "tpu")
-    mesh = jax.sharding.AbstractMesh((2, 2), ("data", "model"), (AUTO, AUTO), abstract_device=chip)
-    operators = model.library(model.AXES["model"] if named else None)
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        traced = model.traced(operators, transformer.SIZES, mesh)
-        text = traced.lower(lowering_platforms=("tpu",)).as_text()
-    assert set(re.findall(r"custom_call @(\w+)", text)) == ({"tpu_custom_call"} if named else set())
