@@ -4,12 +4,12 @@
 
 JAX ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo 'jax[cuda13]' || echo jax)
 
-.PHONY: demo test test-extended test-oldest test-peers test-compiled test-all lint docs notebooks
-.PHONY: bench bench-static compare-transformers compare-llama clean
+.PHONY: demo test test-extended test-oldest test-peers test-compiled test-lowered test-all
+.PHONY: test-newest with-libtpu lint docs notebooks ci-environments constraints clean
+.PHONY: bench bench-static compare-transformers compare-llama
 .DEFAULT_GOAL := demo
 
 PYTEST = -m pytest -q -n auto --maxprocesses 8 --dist loadfile
-TEST_RUNNER = pytest pytest-xdist hypothesis flatbuffers
 PEERS = --peers .venvs/peers/bin/python
 
 demo: .venvs/demo/ready
@@ -18,24 +18,39 @@ demo: .venvs/demo/ready
 test: .venvs/test/ready
 	.venvs/test/bin/python $(PYTEST) -m "not (extended or stand_in or slow)" $(ARGS)
 
-# Needs the Debian packages that .ci/run lists. Sorted by size, the longest test would start last.
+# Needs the Debian packages that .ci/run lists.
 test-extended: .venvs/test/ready
-	.venvs/test/bin/python $(PYTEST) --no-loadscope-reorder -m "(extended or stand_in) and not slow" $(ARGS)
+	.venvs/test/bin/python $(PYTEST) -m "(extended or stand_in) and not slow" $(ARGS)
 
 test-oldest: .venvs/oldest/ready
 	.venvs/oldest/bin/python -c 'import sys; assert sys.version_info[:2] == (3, 11), "needs Python 3.11"'
 	.venvs/oldest/bin/python $(PYTEST) -m "not slow" --ignore tests/cpu --ignore tests/delivery $(ARGS)
 
 test-peers: .venvs/peers/ready
-	.venvs/peers/bin/python -m pytest -q tests/peers $(ARGS)
+	.venvs/peers/bin/python $(PYTEST) --dist load tests/peers $(ARGS)
 
-test-compiled: .venvs/compilers/ready
-	JAX_PLATFORMS=cpu .venvs/compilers/bin/python $(PYTEST) tests/compiled $(ARGS)
+test-compiled: .venvs/gpu-compiler/ready
+	.venvs/gpu-compiler/bin/python $(PYTEST) tests/compiled -m "not tpu" $(ARGS)
 
-test-all: .venvs/test/ready .venvs/compilers-oldest/ready
-	$(MAKE) test test-extended test-oldest test-peers test-compiled ARGS=--sample=all
-	JAX_PLATFORMS=cpu .venvs/compilers-oldest/bin/python $(PYTEST) tests/compiled
+test-lowered: .venvs/test/ready
+	.venvs/test/bin/python $(PYTEST) tests/compiled -m "tpu and not libtpu" $(ARGS)
+
+test-all: ci-environments .venvs/oldest-kernels/ready
+	$(MAKE) test test-extended test-oldest test-peers test-compiled test-lowered ARGS=--sample=all
+	.venvs/oldest-kernels/bin/python $(PYTEST) tests/compiled -m "not libtpu"
 	.venvs/test/bin/python -m pytest -q -m slow --sample=all
+
+# Installs anew each time, with no pins.
+test-newest:
+	$(MAKE) --always-make .venvs/newest/ready
+	.venvs/newest/bin/python $(PYTEST) -m "not slow" $(ARGS)
+	.venvs/newest/bin/python -m pytest -q tests/peers/test_flax.py $(ARGS)
+
+with-libtpu: .venvs/tpu-compiler/ready
+	.venvs/tpu-compiler/bin/python $(PYTEST) tests/compiled -m tpu --libtpu $(ARGS)
+	.venvs/tpu-compiler/bin/python -m benchmarks.static tpu
+
+ci-environments: .venvs/peers/ready .venvs/test/ready .venvs/gpu-compiler/ready .venvs/oldest/ready
 
 docs: .venvs/test/ready
 	NO_MKDOCS_2_WARNING=1 DISABLE_MKDOCS_2_WARNING=true .venvs/test/bin/python -m mkdocs build --strict $(ARGS)
@@ -52,8 +67,8 @@ lint: .venvs/test/ready
 bench: .venvs/demo/ready .venvs/peers/ready
 	@.venvs/demo/bin/python -m benchmarks $(PEERS) $(ARGS)
 
-bench-static: .venvs/compilers/ready
-	@JAX_PLATFORMS=cpu .venvs/compilers/bin/python -m benchmarks.static $(ARGS)
+bench-static: .venvs/gpu-compiler/ready
+	@.venvs/gpu-compiler/bin/python -m benchmarks.static $(or $(ARGS),gpu)
 
 compare-transformers: .venvs/demo/ready .venvs/peers/ready
 	@.venvs/demo/bin/python -m benchmarks.pretrained $(PEERS) $(ARGS)
@@ -64,24 +79,60 @@ compare-llama: .venvs/demo/ready .venvs/llama/ready
 clean:
 	rm -rf .venvs
 
+# Moves every pin to the newest release that the environments below allow. Run `make test-all` after it.
+constraints: .venvs/resolver/ready
+	printf '%s\n' $(TOOLS) $(ON_LINUX) "jax<=$(NEWEST_JAX)" $(OLDEST_ONLY) uv $(BUILDERS) \
+		| $(RESOLVE) --python-version 3.11 -o constraints/main.txt
+	printf '%s\n' $(GPU_COMPILER) jax==$(OLDEST_KERNEL_JAX) $(BUILDERS) \
+		| $(RESOLVE) --python-version 3.12 -o constraints/oldest-kernels.txt
+	printf '%s\n' $(TORCH) $(LLAMA) "jax<=$(NEWEST_JAX)" $(BUILDERS) $(PEER_BUILDERS) \
+		| $(RESOLVE) --python-version 3.11 -o constraints/peers.txt
+
+NEWEST_JAX = 0.12.1
+OLDEST_KERNEL_JAX = 0.11.2
+RESOLVE = .venvs/resolver/bin/uv pip compile - --quiet --upgrade --universal --no-annotate \
+	--no-emit-package jaxaclnn --custom-compile-command "make constraints"
+BUILDERS = hatchling editables
+# gptqmodel builds only with an older setuptools.
+PEER_BUILDERS = scikit-build-core "setuptools<83" wheel
+ON_LINUX = "jax[cuda13]; sys_platform == 'linux'" \
+	".[gpu-compiler]; sys_platform == 'linux' and python_version >= '3.12'"
+# transformers asks for this version, so one environment keeps it tested.
+OLDEST_ONLY = "tokenizers<1; python_version == '3.11'"
+
+TEST_RUNNER = pytest pytest-xdist hypothesis flatbuffers
+TOOLS = ".[test,lint,docs,notebooks]"
+GPU_COMPILER = ".[gpu-compiler]" $(TEST_RUNNER)
+TORCH = ".[demo]" $(TEST_RUNNER) torch==2.13.0 transformers torchao flax
+TORCH += compressed-tensors gptqmodel==7.6.0 autoawq
+LLAMA = llama-cpp-python gguf safetensors ml_dtypes
+
 .venvs/demo/ready: PACKAGES = -e ".[demo]" "$(JAX)"
-.venvs/test/ready: PACKAGES = -e ".[test,lint,docs,notebooks]" "$(JAX)"
-.venvs/compilers/ready: PACKAGES = -e ".[compilers]" $(TEST_RUNNER)
-.venvs/compilers-oldest/ready: PACKAGES = -e ".[compilers]" $(TEST_RUNNER) jax==0.11.2
-.venvs/oldest/ready: PACKAGES = -e ".[test]" jax==0.9.1 jaxlib==0.9.1 "tokenizers<1"
-.venvs/peers/ready: PACKAGES = -e ".[demo]" pytest hypothesis torch==2.13.0 transformers torchao flax
-.venvs/peers/ready: PACKAGES += compressed-tensors gptqmodel==7.6.0 autoawq
-.venvs/llama/ready: PACKAGES = --no-binary llama-cpp-python llama-cpp-python gguf safetensors ml_dtypes
+.venvs/test/ready: PACKAGES = -e $(TOOLS) "$(JAX)"
+.venvs/oldest/ready: PACKAGES = -e ".[test]"
+.venvs/newest/ready: PACKAGES = -e $(TOOLS) "$(JAX)" flax
+.venvs/gpu-compiler/ready .venvs/oldest-kernels/ready: PACKAGES = -e $(GPU_COMPILER)
+.venvs/tpu-compiler/ready: PACKAGES = -e ".[tpu-compiler]" $(TEST_RUNNER)
+.venvs/resolver/ready: PACKAGES = uv
+.venvs/peers/ready: PACKAGES = -e $(TORCH)
+.venvs/llama/ready: PACKAGES = --no-binary llama-cpp-python $(LLAMA)
 .venvs/llama/ready: export CMAKE_ARGS = -DGGML_NATIVE=ON -DLLAVA_BUILD=OFF
 # GCC 12 drops the stores that configure AMX's tiles, and llama.cpp then crashes where it has AMX.
 .venvs/llama/ready: export CXXFLAGS = $(shell grep -qs amx_tile /proc/cpuinfo && echo -fno-tree-dse -fno-dse)
 .venvs/oldest/ready .venvs/peers/ready: WHICH = --oldest
 .venvs/oldest/ready: override PYTHON =
 
+PINS = constraints/main.txt
+.venvs/oldest-kernels/ready: PINS = constraints/oldest-kernels.txt
+.venvs/peers/ready .venvs/llama/ready: PINS = constraints/peers.txt
+.venvs/newest/ready: PINS = /dev/null
+
 # Progress goes to stderr, so that `make demo ARGS=--json` prints only JSON.
-.venvs/%/ready: pyproject.toml
+# As variables, the pins also reach the environments in which pip builds packages.
+.venvs/%/ready: pyproject.toml $(wildcard constraints/*.txt)
 	@python="$(PYTHON)"; [ -n "$$python" ] || python=$$(sh scripts/find-python $(WHICH)) || exit 1; \
 	echo "Installing into $(@D) with $$python" >&2; \
 	"$$python" -m venv --clear $(@D)
-	@$(@D)/bin/python -m pip install --quiet --disable-pip-version-check $(PACKAGES) >&2
+	@export PIP_CONSTRAINT=$(abspath $(PINS)) PIP_BUILD_CONSTRAINT=$(abspath $(PINS)); \
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check $(PACKAGES) >&2
 	@touch $@
