@@ -38,6 +38,7 @@ nav:
       - docs/aclnn.md
       - docs/benchmarks.md
   - docs/api.md
+  - CHANGELOG.md
   - For contributors:
       - CONTRIBUTING.md
       - docs/architecture.md
