@@ -130,8 +130,13 @@ def world_size(name: str, axis_name: Any) -> int:
     expected = "the name of a mesh axis of the surrounding jax.shard_map"
     if axis_name is None:
         raise missing(name, expected)
-    manual = jax.sharding.get_abstract_mesh().manual_axes
+    mesh = jax.sharding.get_abstract_mesh()
+    manual = mesh.manual_axes
     names = axis_name if isinstance(axis_name, tuple) else (axis_name,)
     if not names or any(one not in manual for one in names):
         raise invalid(name, repr(axis_name), f"{expected}, which has {list(manual) or 'none'}")
+    # `ppermute` numbers the ranks in the mesh's order, and `axis_index` in the order given.
+    ordered = tuple(sorted(names, key=mesh.axis_names.index))
+    if names != ordered:
+        raise invalid(name, repr(axis_name), f"the axes in the mesh's order, {ordered}")
     return lax.axis_size(axis_name)
