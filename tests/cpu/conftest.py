@@ -1,6 +1,7 @@
 """Sends the "cpu" back end's calls to a driver, so that any build meets the operators' oracles."""
 
 import functools
+import threading
 import types
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,6 +18,8 @@ from tests.support import assert_same_bits
 POSITIONS = ("query_offsets", "key_offsets", "start", "stop", "diagonal", "offsets", "row_index")
 POSITIONS += ("page_table", "key_counts", "slots")
 _current = types.SimpleNamespace(drivers={}, rng=None)
+# XLA runs independent calls side by side, and a driver has one pair of pipes.
+_turn = threading.Lock()
 
 
 def _spoiled(positions, rng):
@@ -29,11 +32,12 @@ def _spoiled(positions, rng):
 def _run(operator, name, outputs, options, inputs):
     driver, rng = _current.drivers[operator], _current.rng
     inputs = {key: np.asarray(x) for key, x in inputs.items() if x is not None}
-    alone = driver.run(name, inputs, outputs, options, threads=1)
-    assert_same_bits(driver.run(name, inputs, outputs, options, rng.integers(2, 9)), alone)
-    for _ in range(2):  # any result will do, but for a hang or a stray access
-        bad = {key: _spoiled(inputs[key], rng) for key in POSITIONS if key in inputs}
-        driver.run(name, inputs | bad, outputs, options, threads=3)
+    with _turn:
+        alone = driver.run(name, inputs, outputs, options, threads=1)
+        assert_same_bits(driver.run(name, inputs, outputs, options, rng.integers(2, 9)), alone)
+        for _ in range(2):  # any result will do, but for a hang or a stray access
+            bad = {key: _spoiled(inputs[key], rng) for key in POSITIONS if key in inputs}
+            driver.run(name, inputs | bad, outputs, options, threads=3)
     return alone
 
 
