@@ -21,7 +21,7 @@ from jaxaclnn.attention.tpu.tiles import TpuAttentionTiles
 from jaxaclnn.attention.vjp import ATTENTION_RESIDUALS
 from jaxaclnn.attention.xla.tiles import AttentionTiles
 from jaxaclnn.dispatch.explanation import Choice, explain
-from jaxaclnn.errors import AclnnError, TileError
+from jaxaclnn.errors import AclnnError
 from jaxaclnn.exchange.api import ExpertBatch, Window, attention_to_ffn, ffn_to_attention
 from jaxaclnn.exchange.combine import combine_slots
 from jaxaclnn.layers.activations import swiglu
@@ -64,7 +64,6 @@ __all__ = [
     "Int8Weights",
     "MXArray",
     "Routing",
-    "TileError",
     "TpuAttentionTiles",
     "TpuGroupedMatmulTiles",
     "TpuMXTiles",

@@ -19,10 +19,6 @@ class AclnnError(ValueError):
         return f"{self.args[0]} [{self.code}]"
 
 
-class TileError(AclnnError, NotImplementedError):
-    """Tile sizes that the chip cannot hold: a bad argument, and a back end's refusal as well."""
-
-
 def invalid(name: str, got: object, expected: str) -> AclnnError:
     """The error for argument `name`, saying what came and what is expected."""
     return AclnnError(f"{name}: got {got}, expected {expected}")
@@ -39,6 +35,6 @@ def require(holds: object, name: str, got: object, expected: str) -> None:
         raise invalid(name, got, expected)
 
 
-def unfit_tiles(tiles: object, reason: str) -> TileError:
+def unfit_tiles(tiles: object, reason: str) -> AclnnError:
     """The error for tiles that the chip cannot hold."""
-    return TileError(f"implementation: got {tiles}, expected tiles that fit the chip: {reason}")
+    return invalid("implementation", tiles, f"tiles that fit the chip: {reason}")

@@ -10,7 +10,7 @@ import pytest
 from jax import ShapeDtypeStruct as Shape
 
 import jaxaclnn
-from jaxaclnn import AclnnError, Choice, Int4Weights, MXArray, TileError, explain
+from jaxaclnn import AclnnError, Choice, Int4Weights, MXArray, explain
 from jaxaclnn.attention import backends as attention_backends
 from jaxaclnn.core import compat
 from jaxaclnn.dispatch import Backend, Hardware
@@ -138,10 +138,9 @@ TOO_LARGE = {
 
 
 @pytest.mark.skipif(not compat.HAS_INTERPRETERS, reason="an older jax is refused first")
-@pytest.mark.parametrize("caught_as", [AclnnError, NotImplementedError])
 @pytest.mark.parametrize("family", TOO_LARGE)
-def test_tiles_that_do_not_fit_are_a_bad_argument_and_a_refusal(family, caught_as):
+def test_tiles_that_do_not_fit_are_a_bad_argument(family):
     trace, sizes, reason = TOO_LARGE[family]
-    with pytest.raises(caught_as, match=reason) as caught:
+    with pytest.raises(AclnnError, match=reason) as caught:
         trace(getattr(jaxaclnn, family)(**sizes, interpret=True))
-    assert type(caught.value) is TileError and caught.value.code == 161002
+    assert type(caught.value) is AclnnError and caught.value.code == 161002

@@ -126,7 +126,7 @@ def test_tiles_must_fit_the_chip_at_hand(choice_on):
 
     tiles = AmpereAttentionTiles(forward=(128, 64))
     assert choice_on("NVIDIA A100", call, tiles).backend == "pallas_ampere"
-    with pytest.raises(jaxaclnn.TileError, match="128 KiB of shared memory, and there are 99"):
+    with pytest.raises(jaxaclnn.AclnnError, match="128 KiB of shared memory, and there are 99"):
         choice_on("NVIDIA L4", call, tiles)
 
 

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from jax import ShapeDtypeStruct as Shape
 
 from jaxaclnn import (
+    AclnnError,
     AmpereGroupedMatmulTiles,
     GpuGroupedMatmulTiles,
     Int4Weights,
@@ -231,7 +232,8 @@ def trace(implementation, m=4, k=256, groups=1, floats=False):
     ],
 )
 def test_refusals(implementation, call, reason):
-    with pytest.raises(NotImplementedError, match=reason):
+    is_name = isinstance(implementation, str)
+    with pytest.raises(NotImplementedError if is_name else AclnnError, match=reason):
         trace(implementation, **call)
 
 

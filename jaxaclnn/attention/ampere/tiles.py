@@ -20,7 +20,7 @@ class AmpereAttentionTiles:
 
     Each pair is the rows or keys that a block keeps, 64 or 128, and those of the other side that
     it takes in a step: 32, 64 or 128. Larger is faster until the registers run out, or two blocks
-    no longer fit a multiprocessor. What does not fit it once raises `TileError`.
+    no longer fit a multiprocessor. What does not fit it once raises `AclnnError`.
 
     Attributes:
         forward: query rows and keys. `paged_attention` takes only the keys.

@@ -25,7 +25,7 @@ class GpuAttentionTiles:
 
     A kernel keeps 128 rows or keys in shared memory and takes the other side in steps of 32, 64
     or 128. Large steps are faster until the registers run out. A step that does not fit in shared
-    memory twice raises `TileError`.
+    memory twice raises `AclnnError`.
 
     Attributes:
         forward_keys: the keys in a step of the forward kernel.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from jaxaclnn.core import arguments
 from jaxaclnn.core.numerics import ceil_div, round_up
 from jaxaclnn.dispatch.chips import Chip
-from jaxaclnn.errors import TileError, require
+from jaxaclnn.errors import require
 from jaxaclnn.mx.format import BLOCK
 from jaxaclnn.mx.problem import Problem
 from jaxaclnn.pallas.hardware import HOPPER_BUFFER_BYTES
@@ -38,8 +38,8 @@ class GpuMXTiles:
             require(size in (least, 2 * least), name, size, f"{least} or {2 * least}")
             object.__setattr__(self, name, size)
         object.__setattr__(self, "stages", arguments.static_int("stages", self.stages, 3))
-        if self.stages > (most := HOPPER_BUFFER_BYTES // _stage_bytes(self.m, self.n)):
-            raise TileError(f"stages: got {self.stages}, expected the {most} that fit, or fewer")
+        most = HOPPER_BUFFER_BYTES // _stage_bytes(self.m, self.n)
+        require(self.stages <= most, "stages", self.stages, f"the {most} that fit, or fewer")
         arguments.static_bool("interpret", self.interpret)
 
 
