@@ -116,6 +116,7 @@ class BackwardWorker {
     bool has_query = false, has_cotangent = false;
     if (row < rows_.count) {
       const int64_t slot = rows_.slot[row], depth = problem_.depth, width = problem_.width;
+      for (const Array* array : {&problem_.query, &d_out_, &out_}) rows_.TouchAhead(*array, row);
       has_query = ReadRow(problem_.query, slot * depth, depth, queries_[row]);
       has_cotangent = ReadRow(d_out_, slot * width, width, cotangents_[row]);
       ReadRow(out_, slot * width, width, out_row_.data());
@@ -138,9 +139,10 @@ class BackwardWorker {
 
   void FetchSums(int64_t number) {
     prefetcher_.Clear();
-    if (number < link_->first_before) return;
+    const bool is_first = number < link_->first_before, is_last = number >= link_->last_from;
     for (const KeyGradient* gradient : {&d_key_, &d_value_}) {
-      prefetcher_.Add(problem_.KeysIn(gradient->sums, link_->job, KeysOfBlock(number)));
+      const Array& array = is_first && is_last ? gradient->out : gradient->sums;
+      prefetcher_.Add(problem_.KeysIn(array, link_->job, KeysOfBlock(number)));
     }
   }
 
@@ -242,6 +244,7 @@ class BackwardWorker {
 
   void Finish() {
     for (int64_t row = 0; row < rows_.count; row++) {
+      rows_.TouchAhead(d_query_, row);
       WriteRow(d_query_, rows_.slot[row] * problem_.depth, problem_.depth,
                [sums = query_sums_[row]](int64_t i) { return Load(sums + i); });
       if (d_slopes_) d_slopes_.as<float>()[rows_.slot[row]] = slope_sums_[row];

@@ -77,6 +77,7 @@ struct Block {
     needed = {std::max(needed.start, block.start), std::min(needed.stop, block.stop)};
     for (int64_t key = needed.start; key < needed.stop; key++) {
       const bool exists = key < job.sequence->keys;
+      if (key + kRowsAhead < job.keys.stop) Touch(problem, job, key + kRowsAhead);
       const int64_t row = key - block.start, slot = exists ? problem.Slot(*job.sequence, key) : -1;
       if (!exists || !problem.keys.Read(slot, job.key_head, keys[row]) ||
           !problem.values.Read(slot, job.key_head, values[row])) {
@@ -85,6 +86,13 @@ struct Block {
       }
     }
     return {needed.start - block.start, needed.stop - block.start};
+  }
+
+  static JAXACLNN_INLINE void Touch(const Problem& problem, const Job& job, int64_t key) {
+    const int64_t slot = problem.Slot(*job.sequence, key);
+    if (slot < 0) return;
+    TouchRow(problem.key, slot * problem.key_heads + job.key_head);
+    TouchRow(problem.value, slot * problem.key_heads + job.key_head);
   }
 
   Matrix keys, values;

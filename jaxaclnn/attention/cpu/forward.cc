@@ -58,6 +58,7 @@ class ForwardWorker {
       for (int64_t lane = 0, row = vector * kLanes; lane < kLanes; lane++, row++) {
         const int64_t depth = problem_.depth;
         const bool exists = row < rows_.count;
+        rows_.TouchAhead(problem_.query, row);
         if (!exists || !ReadRow(problem_.query, rows_.slot[row] * depth, depth, staging_[lane])) {
           std::fill_n(staging_[lane], staging_.pitch(), exists ? kNan : 0);
         }
@@ -141,6 +142,7 @@ class ForwardWorker {
   void Finish() {
     for (int64_t row = 0; row < rows_.count; row++) {
       const int64_t slot = rows_.slot[row];
+      rows_.TouchAhead(out_, row);
       const float sum = row_sum_[row], factor = Reciprocal(sum) / scoring_.keep_probability;
       WriteRow(out_, slot * problem_.width, problem_.width,
                [factor, sums = sums_[row]](int64_t i) { return Load(sums + i) * factor; });

@@ -11,6 +11,9 @@ namespace jaxaclnn {
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 
+// A head's rows lie too far apart for the processor to see them coming, so loops ask ahead.
+constexpr int64_t kRowsAhead = 8;
+
 struct Rows {
   Rows(const Problem& problem, int64_t most)
       : problem(problem), position(most), head(most), slot(most), start(most), stop(most) {}
@@ -39,6 +42,11 @@ struct Rows {
 
   Span Strip(int64_t first_vector) const {
     return {first_vector, std::min(first_vector + kStripVectors, vectors)};
+  }
+
+  // For a loop that has come to `row` of `array`, [Tq, N, size].
+  JAXACLNN_INLINE void TouchAhead(const Array& array, int64_t row) const {
+    if (row + kRowsAhead < count) TouchRow(array, slot[row + kRowsAhead]);
   }
 
   // Each row's word of `array`, [N or 1, Tq], or zeros if it is absent.

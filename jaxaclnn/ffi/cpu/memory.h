@@ -65,6 +65,13 @@ struct Region {
   int64_t pitch = 0, rows = 0, bytes = 0;
 };
 
+// Asks for one row of `array`, along its last axis, to be brought to the first cache.
+JAXACLNN_INLINE void TouchRow(const Array& array, int64_t row) {
+  const int64_t bytes = array.shape.back() * array.element_bytes();
+  const char* first = array.as<char>() + row * bytes;
+  for (int64_t i = 0; i < bytes; i += kLineBytes) __builtin_prefetch(first + i);
+}
+
 // Brings what is needed next into the cache, a few lines at a time between pieces of arithmetic.
 // The processor does not see such short rows coming, and stalls if it is asked for many at once.
 class Prefetcher {
