@@ -24,7 +24,10 @@ def machine() -> str:
     name = fields.get("model name") or platform.processor() or platform.machine()
     details = [f"{key} {fields[key]}" for key in ("cpu family", "model") if key in fields]
     details += [x for x in ("avx2", "avx512f", "avx512_vnni", "avx512_bf16") if f" {x}" in info]
-    return f"{name} ({', '.join(details)}), {os.cpu_count()} cores, jax {jax.__version__}"
+    switches = ("JAXACLNN_CPU_VARIANT", "JAXACLNN_DISABLE")  # they change what is timed
+    settings = [f"{key}={os.environ[key]}" for key in switches if os.environ.get(key)]
+    hardware = f"{name} ({', '.join(details)}), {os.cpu_count()} cores"
+    return ", ".join([hardware, f"jax {jax.__version__}", *settings])
 
 
 def timer(function: Callable[..., Any], *arrays: Any) -> Timer:
