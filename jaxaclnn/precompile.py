@@ -1,4 +1,4 @@
-"""`python -m jaxaclnn.precompile` builds and checks the CPU kernels ahead of their first use."""
+"""`python -m jaxaclnn.precompile` builds the CPU kernels ahead of their first use."""
 
 import argparse
 import sys

@@ -7,8 +7,10 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from jaxaclnn.core import compat
+from jaxaclnn.dispatch.trials import verdicts
 from tests import sampling
 from tests.ascend import harness as ascend
+from tests.dispatch import trials
 from tests.sampling import is_refused, stand_in_of
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the workers share one GPU
@@ -127,6 +129,15 @@ def standin(cann, ascend_cache):
 def _on_ascend_if_marked(request):
     if stand_in_of(request.node) == "ascend":
         request.getfixturevalue("standin")
+
+
+@pytest.fixture
+def no_verdicts(monkeypatch, tmp_path):
+    """A process and a folder that know no verdict, and whose own do not outlast the test."""
+    monkeypatch.setattr(verdicts, "cache_directory", lambda: tmp_path)
+    trials.forget(monkeypatch)
+    yield tmp_path / "trials"
+    jax.clear_caches()
 
 
 @pytest.fixture

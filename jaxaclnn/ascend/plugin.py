@@ -4,10 +4,10 @@ import ctypes
 import functools
 import itertools
 import os
+from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxaclnn.ascend import build
@@ -25,8 +25,15 @@ OPERATORS = {
     MX_MATMUL: "aclnnQuantBatchMatmulInplaceAdd",
 }
 FP8_TYPES = {"float8_e5m2": np.int64(35), "float8_e4m3fn": np.int64(36)}  # as `aclDataType`
+_DRIVER = Path("/usr/local/Ascend/driver/version.info")
+_SEARCH_PATHS = "ASCEND_CUSTOM_OPP_PATH", "ASCEND_OPP_PATH", "LD_LIBRARY_PATH"
 # A call that names it can be traced anywhere, so as to be exported; lowering has the last word.
-HARDWARE = Hardware(chips.ASCEND_PLATFORMS, lambda chip: chip.is_ascend)
+HARDWARE = Hardware(
+    chips.ASCEND_PLATFORMS,
+    lambda chip: chip.is_ascend,
+    software=lambda: _software(),
+    compiles_each_shape=False,
+)
 
 
 class _Target(ctypes.Structure):
@@ -64,15 +71,25 @@ def refusal(target: str) -> str | None:
     return f"{objection}, and {failure}" if objection and failure else failure
 
 
+def _cann_directory() -> str:
+    """Empty for the loader's path."""
+    home = os.environ.get("ASCEND_TOOLKIT_HOME")
+    return os.environ.get("JAXACLNN_CANN_LIBRARY_DIR") or (f"{home}/lib64" if home else "")
+
+
+def _software() -> tuple[Any, ...]:
+    """The handlers, CANN's operators and the driver, as far as files tell them apart."""
+    files = [*sorted(Path(_cann_directory()).glob("lib*opapi*.so")), _DRIVER]
+    found = [(x.resolve(), x.stat().st_size, x.stat().st_mtime) for x in files if x.exists()]
+    return _load(), found, *map(os.environ.get, _SEARCH_PATHS)
+
+
 @functools.cache
 def _load() -> tuple[str | None, str | None]:
     """The path of the handlers, which have now looked for CANN; or else the reason."""
-    directory = os.environ.get("JAXACLNN_CANN_LIBRARY_DIR", "")
-    if not directory and (home := os.environ.get("ASCEND_TOOLKIT_HOME")):
-        directory = os.path.join(home, "lib64")
     try:
         path = build.library()
-        register.load(path).jaxaclnn_open_cann(os.fsencode(directory))
+        register.load(path).jaxaclnn_open_cann(os.fsencode(_cann_directory()))
     except Unavailable as error:
         return None, str(error)
     return str(path), None
@@ -101,44 +118,9 @@ def _probe_failure(target: str, device: Any) -> str | None:
 
 
 def _probe(target: str, device: Any) -> None:
-    """An echo, and then a small call, since a library exports operators that its chip lacks."""
-
-    def run(
-        called: str, operands: Any, results: Any, aliases: Any = None, **attributes: Any
-    ) -> Any:
-        shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in results]
-        call = jax.ffi.ffi_call(called, shapes, input_output_aliases=aliases)
-        function = jax.jit(lambda *arrays: call(*arrays, **attributes))
-        return jax.device_get(function(*jax.device_put(operands, device)))
-
+    """An echo, which fails if the operator's symbols are missing."""
     sent = np.arange(1, 9, dtype=np.int32)
-    if (run("jaxaclnn_probe", [sent], [sent], name=OPERATORS[target])[0] != sent).any():
+    call = jax.ffi.ffi_call("jaxaclnn_probe", [jax.ShapeDtypeStruct(sent.shape, sent.dtype)])
+    (echo,) = jax.jit(lambda x: call(x, name=OPERATORS[target]))(jax.device_put(sent, device))
+    if (np.asarray(echo) != sent).any():
         raise Unavailable("the plugin did not run a custom call, which gave back other numbers")
-    operands, results, options = _small_call(target)
-    run(target, operands, results, **options)
-
-
-def _small_call(target: str) -> tuple[list[Any], list[Any], dict[str, Any]]:
-    """Operands and results as in calls.py, and the call's options."""
-    if target == MX_MATMUL:
-        x, scale = np.zeros((64, 1), np.uint8), np.zeros((1, 1, 2), np.uint8)
-        y, fp8 = np.zeros((1, 1), np.float32), FP8_TYPES["float8_e4m3fn"]
-        return [x, x, scale, scale, y], [y], {"aliases": {4: 0}, "x1_type": fp8, "x2_type": fp8}
-    if target == GROUPED_MATMUL:
-        k, n = 2048, 7168
-        x, w = np.zeros((1, k), np.int8), np.zeros((1, k, n // 8), np.int32)
-        y, one, count = (
-            np.zeros((1, n), np.float32),
-            np.ones(1, np.float32),
-            np.array([[1, 0]], "u4"),
-        )
-        scale, shared = np.zeros((1, 1, n, 2), np.uint32), y.astype(jnp.bfloat16)
-        return [x, w, scale, y, one, count, shared, one, 0 * count], [y, x], {"aliases": {0: 1}}
-    x, statistic = np.zeros((16, 1, 64), np.float16), np.ones((16, 1, 8), np.float32)
-    absent, piece = np.zeros(0, np.uint8), np.array([[0, 16, 0, 16, 16, 16, 0, 0]], np.int32)
-    operands = [x, x, x, absent, absent, absent, piece]
-    options: dict[str, Any] = {"scale": np.float64(1), "keep_prob": np.float64(1)}
-    options |= {"sparse_mode": np.int64(0), "pse_type": np.int64(1), "inner_precise": np.int64(0)}
-    if target == ATTENTION:
-        return operands, [statistic, statistic, x], options
-    return [*operands, x, statistic, statistic, x], [x, x, x], options

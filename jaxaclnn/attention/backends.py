@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from jaxaclnn import dispatch
-from jaxaclnn.attention import reference
+from jaxaclnn.attention import reference, sample
 from jaxaclnn.attention.ampere import backend as ampere
 from jaxaclnn.attention.ampere.tiles import AmpereAttentionTiles
 from jaxaclnn.attention.ascend import backend as ascend
@@ -22,32 +22,41 @@ from jaxaclnn.attention.problem import (
     Operands,
     Problem,
     Result,
+    result_shapes,
 )
 from jaxaclnn.attention.tpu import backend as tpu
 from jaxaclnn.attention.tpu.tiles import TpuAttentionTiles
 from jaxaclnn.attention.xla import backend as xla
 from jaxaclnn.attention.xla.tiles import AttentionTiles
-from jaxaclnn.dispatch import Backend, Plan, Request
+from jaxaclnn.dispatch import Backend, Plan, Registry, Request
 from jaxaclnn.dispatch.layouts import NamedAxes
 
 _REFERENCE = Backend[Forward]("reference", lambda: reference.forward, ALL_BUT_TABLES | TABLES)
-FORWARD: tuple[Backend[Forward], ...] = (
-    ascend.FORWARD,
-    tpu.FORWARD,
-    hopper.FORWARD,
-    ampere.FORWARD,
-    cpu.FORWARD,
-    xla.FORWARD,
-    _REFERENCE,
+FORWARD = Registry[Forward](
+    "attention's forward pass",
+    (
+        ascend.FORWARD,
+        tpu.FORWARD,
+        hopper.FORWARD,
+        ampere.FORWARD,
+        cpu.FORWARD,
+        xla.FORWARD,
+        _REFERENCE,
+    ),
+    sample.FORWARD,
 )
-BACKWARD: tuple[Backend[Backward], ...] = (
-    ascend.BACKWARD,
-    tpu.BACKWARD,
-    hopper.BACKWARD,
-    ampere.BACKWARD,
-    cpu.BACKWARD,
-    xla.BACKWARD,
-    _REFERENCE.for_pass(lambda: reference.backward),
+BACKWARD = Registry[Backward](
+    "attention's backward pass",
+    (
+        ascend.BACKWARD,
+        tpu.BACKWARD,
+        hopper.BACKWARD,
+        ampere.BACKWARD,
+        cpu.BACKWARD,
+        xla.BACKWARD,
+        _REFERENCE.for_pass(lambda: reference.backward),
+    ),
+    sample.BACKWARD,
 )
 Implementation = (
     str | AttentionTiles | TpuAttentionTiles | GpuAttentionTiles | AmpereAttentionTiles | None
@@ -56,6 +65,19 @@ Implementation = (
 
 def request(operator: str, implementation: Any, split: NamedAxes | None = None) -> Request:
     return replace(dispatch.request(operator, implementation, FORWARD), split=split)
+
+
+def plan_forward(request: Request, problem: Problem, operands: Operands) -> Plan:
+    return dispatch.choose(request, FORWARD, problem, operands)
+
+
+def plan_backward(
+    request: Request, problem: Problem, operands: Operands, wanted: Collection[str] = ()
+) -> Plan:
+    result = result_shapes(operands)
+    more = result, result.out, result.row_sum
+    learned = tuple(name for name in ("bias", "slopes") if name in wanted)  # no other needs code
+    return dispatch.choose(request, BACKWARD, problem, operands, more=more, wanted=learned)
 
 
 @dataclass(frozen=True)
@@ -76,5 +98,5 @@ class Planned:
         d_lse: jax.Array,
         wanted: Collection[str],
     ) -> Operands:
-        plan = dispatch.choose(self.first.request, BACKWARD, problem, operands)
+        plan = plan_backward(self.first.request, problem, operands, wanted)
         return plan.run(problem, operands, result, d_out, d_lse, wanted=wanted)

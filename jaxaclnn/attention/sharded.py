@@ -29,7 +29,7 @@ class OverDevices:
     def forward(self, problem: Problem, operands: Operands) -> Result:
         def on_shard(shard: Shard, problem: Problem, arrays: Operands) -> Result:
             problem, arrays, _ = _own_call(shard, problem, arrays, operands.key.shape[1])
-            plan = dispatch.choose(self.request, backends.FORWARD, problem, arrays)
+            plan = backends.plan_forward(self.request, problem, arrays)
             return map_under_vmap(plan.run, problem, arrays)
 
         result = self._run(on_shard, problem, operands, result_shapes(operands), _BY_ROW)
@@ -49,7 +49,7 @@ class OverDevices:
 
         def on_shard(shard: Shard, problem: Problem, arrays: Operands, rows: Any) -> Operands:
             problem, arrays, copied = _own_call(shard, problem, arrays, key_heads)
-            plan = dispatch.choose(self.request, backends.BACKWARD, problem, arrays)
+            plan = backends.plan_backward(self.request, problem, arrays, wanted)
             grads = map_under_vmap(lambda *xs: plan.run(*xs, wanted=wanted), problem, arrays, *rows)
             if copied is not None:
                 key, value = (_into_all_heads(x, copied, key_heads) for x in grads[1:3])

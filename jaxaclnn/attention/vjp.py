@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
-from jaxaclnn import dispatch
 from jaxaclnn.attention import backends, sharded
 from jaxaclnn.attention.formula import softmax
 from jaxaclnn.attention.problem import Operands, Problem, Result
@@ -18,7 +17,7 @@ from jaxaclnn.core import sharding
 from jaxaclnn.core.batching import one_after_another, with_rule
 from jaxaclnn.core.transforms import full, map_under_vmap, vary
 from jaxaclnn.dispatch import partitioning
-from jaxaclnn.dispatch.plans import Backends, Request
+from jaxaclnn.dispatch.plans import Plan, Request
 
 ATTENTION_RESIDUALS = "jaxaclnn_attention_residuals"
 """The `checkpoint_name` of what attention's backward pass keeps from the forward one."""
@@ -54,7 +53,7 @@ def output(request: Request, problem: Problem, operands: Operands) -> jax.Array:
 @functools.partial(jax.jit, static_argnums=0)
 def attention(request: Request, problem: Problem, operands: Operands) -> tuple[Result, jax.Array]:
     """The result and its log-sum-exp. The output and the log-sum-exp are differentiable."""
-    passes = _passes(request, backends.FORWARD, problem, operands)
+    passes = _passes(request, backends.plan_forward, problem, operands)
     attend = functools.partial(differentiable, passes)
     return with_rule(one_after_another, attend, *vary((problem, operands)))
 
@@ -64,15 +63,17 @@ def gradients(
     request: Request, problem: Problem, operands: Operands, result: Result, d_out: jax.Array
 ) -> Operands:
     """The backward pass alone: the gradients of query, key and value."""
-    passes = _passes(request, backends.BACKWARD, problem, operands)
+    passes = _passes(request, backends.plan_backward, problem, operands)
     d_lse = jnp.zeros_like(result.row_sum)
     return _gradients(passes, frozenset(), problem, operands, result, d_out, d_lse)
 
 
-def _passes(request: Request, first: Backends, problem: Problem, operands: Operands) -> Passes:
+def _passes(
+    request: Request, plan: Callable[..., Plan], problem: Problem, operands: Operands
+) -> Passes:
     if partitioning.is_needed(operands, request.split) and not _has_no_pairs(problem, operands):
         return sharded.OverDevices(request.pinned(operands))
-    return backends.Planned(dispatch.choose(request, first, problem, operands))
+    return backends.Planned(plan(request, problem, operands))
 
 
 def _run(passes: Passes, one_pass: Callable[..., Any], *arrays: Any) -> Any:

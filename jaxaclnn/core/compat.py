@@ -12,6 +12,7 @@ import jax
 import jaxlib
 
 JAXLIB_VERSION = jaxlib.__version__
+VERSIONS = f"jax {jax.__version__}, jaxlib {JAXLIB_VERSION}"
 _KERNELS_NEED = (0, 11, 2)
 HAS_KERNELS = jax.__version_info__ >= _KERNELS_NEED
 # Older interpreters lack instructions, and do not raise on a race.
@@ -61,6 +62,23 @@ def vmapped_mesh_axes() -> frozenset[Any]:
         return importlib.import_module("jax._src.core").get_axis_env().explicit_mesh_axis_names
     except (ImportError, AttributeError):
         return frozenset()
+
+
+def concrete_mesh() -> Any:
+    """The devices that `jax.set_mesh` was given, if any. JAX does not tell them inside a trace."""
+    try:
+        mesh = importlib.import_module("jax._src.mesh").get_concrete_mesh()
+        return None if mesh.empty else mesh
+    except (ImportError, AttributeError):
+        return None
+
+
+def distributed_store() -> Any:
+    """The client of the job's key-value store, if `jax.distributed` has started one."""
+    try:
+        return importlib.import_module("jax._src.distributed").global_state.client
+    except (ImportError, AttributeError):
+        return None
 
 
 def program_of(context: Any) -> Program:

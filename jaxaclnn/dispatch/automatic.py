@@ -16,6 +16,7 @@ from jax.experimental.custom_partitioning import custom_partitioning
 
 from jaxaclnn.dispatch import chips
 from jaxaclnn.dispatch.layouts import Layout
+from jaxaclnn.dispatch.trials import hosts
 
 PLATFORMS = frozenset({"cpu", "cuda"})  # libtpu cannot compile such a call without a device
 
@@ -34,7 +35,7 @@ def partitioned(layout: Layout, whole: Any, *arrays: Any) -> Any:
         )
 
         def on_shard(*own: Any) -> Any:
-            with chips.assumed(chip):
+            with chips.assumed(chip), hosts.assumed(hosts.processes_of(mesh)):
                 return tuple(layout.run(shard, *own[:count]))
 
         return mesh, on_shard, results, inputs

@@ -1,11 +1,15 @@
 """What a back end declares about itself: where it runs, what it takes, and why it refuses."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+import jax
+
 from jaxaclnn.dispatch.chips import Chip
+from jaxaclnn.dispatch.trials.samples import Sampler, TileSize
 
 Pass = TypeVar("Pass", covariant=True)  # an operator's `Protocol` for one of its passes
 Other = TypeVar("Other")
@@ -27,6 +31,22 @@ class Hardware:
     exportable: bool = True  # if not, an exported program holds the portable back end instead
     # Why no call can be compiled for this chip here, which does not matter to an interpreter.
     compiler_refusal: Callable[[Chip], str | None] = _nothing
+    # What a verdict depends on, besides the chip, jax and this package's Python.
+    software: Callable[[], Any] = _nothing
+    compiles_each_shape: bool = True  # if so, a call's own sizes can make a kernel fail
+    sample_tiles: Callable[[Any], Any] = lambda tiles: tiles  # from a call's, those of its sample
+
+    def device(self, chip: Chip) -> Any:
+        """One of this process's of that kind, or None. The default device comes first."""
+        default = jax.config.values["jax_default_device"]
+        for platform in self.platforms:
+            with contextlib.suppress(RuntimeError):
+                present = [
+                    x for x in jax.local_devices(backend=platform) if x.device_kind == chip.kind
+                ]
+                if present:
+                    return default if default in present else present[0]
+        return None
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +64,8 @@ class Backend(Generic[Pass]):
         tile_refusal: why the chip cannot hold some tiles, which come before the chip.
         exported_only_if_named: whether `None` keeps it out of an exported program, for a call that
             has always been exported without a kernel, and so without disabling a safety check.
+        tile_size: from its tiles, how large a sample must be to span several.
+        rounding: the relative error of a rounding that it makes beyond those of the pass.
     """
 
     name: str
@@ -56,6 +78,8 @@ class Backend(Generic[Pass]):
     default_refusal: Callable[..., str | None] = _nothing
     tile_refusal: Callable[..., str | None] = _nothing
     exported_only_if_named: Callable[..., bool | None] = _nothing
+    tile_size: Callable[[Any], TileSize] = lambda _: TileSize()
+    rounding: float = 0.0
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -82,6 +106,28 @@ class Backend(Generic[Pass]):
         except (ImportError, AttributeError) as error:  # kernels rest on JAX's experimental parts
             return f"it does not import with this jax: {error}"
         return None
+
+
+@dataclass(frozen=True, eq=False)
+class Registry(Generic[Pass]):
+    """The back ends of one pass, from the most preferred.
+
+    Attributes:
+        name: of the pass, for messages and stored verdicts.
+        sampler: for the trial that each back end with `hardware` must pass.
+    """
+
+    name: str
+    backends: tuple[Backend[Pass], ...]
+    sampler: Sampler | None = None
+
+    @property
+    def portable(self) -> Backend[Pass]:
+        """The first that runs anywhere, which `None` falls back on and trials compare with."""
+        return next(backend for backend in self.backends if backend.hardware is None)
+
+    def named(self, name: str | None) -> Backend[Pass] | None:
+        return next((backend for backend in self.backends if name in backend.names), None)
 
 
 def called(words: str) -> dict[str, str]:

@@ -29,9 +29,13 @@ def record(choice: Choice) -> None:
         log.choices.append(Choice(choice.operator, choice.backend, reason))
 
 
+def is_explaining() -> bool:
+    return _listener.value is not None
+
+
 def remarked(remark: str) -> AbstractContextManager[Any]:
     """Adds `remark`, unless it is empty, to the reason of each choice that is made inside."""
-    heard = remark and _listener.value is not None and remark not in _remarks.value
+    heard = remark and is_explaining() and remark not in _remarks.value
     return _remarks((*_remarks.value, remark)) if heard else nullcontext()
 
 

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxaclnn.dispatch import chips, lowering
-from jaxaclnn.dispatch.backends import INTERPRET, Backend
+from jaxaclnn.dispatch.backends import INTERPRET, Backend, Registry
 from jaxaclnn.dispatch.chips import Chip
 from jaxaclnn.dispatch.explanation import Choice, record
 from jaxaclnn.dispatch.layouts import NamedAxes
+from jaxaclnn.dispatch.trials.admission import Pending
 from jaxaclnn.errors import require, unfit_tiles
 
 # An operator that lacks one of these says so, where any other unknown name is a mistake.
@@ -19,9 +20,6 @@ _PALLAS_NAMES = ("pallas_tpu", "pallas_gpu", "pallas_ampere")
 _KERNEL_NAMES = ("cpu", *_PALLAS_NAMES, "ascend")
 _OTHER_NAMES = (*(name + INTERPRET for name in _PALLAS_NAMES), "xla", "reference")
 _DISABLE = "JAXACLNN_DISABLE"
-
-# From the most preferred. The first that runs anywhere is what `None` falls back on.
-Backends = Sequence[Backend[Any]]
 
 
 @dataclass(frozen=True)
@@ -70,8 +68,9 @@ class Plan:
         return functools.partial(self.backend.load(), **options, tiles=self.tiles)
 
 
-def request(operator: str, implementation: Any, backends: Backends) -> Request:
-    """Checks `implementation` against the `backends` of an operator's first pass."""
+def request(operator: str, implementation: Any, registry: Registry[Any]) -> Request:
+    """Checks `implementation` against the back ends of an operator's first pass."""
+    backends = registry.backends
     if implementation is None:
         return Request(operator, None, disabled=_disabled(backends))
     for backend in backends:
@@ -84,25 +83,30 @@ def request(operator: str, implementation: Any, backends: Backends) -> Request:
     expected = f"None or one of {', '.join([*map(repr, names), *classes])}"
     require(known, "implementation", repr(implementation), expected)
     checked = Request(operator, implementation)
-    _named(checked, backends)
+    _named(checked, registry)
     return checked
 
 
-def choose(request: Request, backends: Backends, *call: Any) -> Plan:
-    """The plan for one pass of `call`, on the chip that it is being traced for."""
+def choose(
+    request: Request, registry: Registry[Any], *call: Any, more: Sequence[Any] = (), **options: Any
+) -> Plan:
+    """The plan for one pass of `call`, on the chip that it is being traced for.
+
+    `more` are the arrays that the pass takes after the description, and `options` its static ones.
+    """
     chip = request.chip or chips.traced_for(call)
     request = dataclasses.replace(request, chip=chip)
     if request.name == "pallas_gpu" and request.tiles is None and chip.is_gpu:
         request = request if chip.is_hopper else dataclasses.replace(request, name="pallas_ampere")
     if request.name is None:
-        plan, reason = _fastest(request, backends, chip, call)
+        plan, reason = _fastest(request, call, Pending(registry, chip, (*call, *more), options))
     else:
-        plan, reason = _requested(request, backends, chip, call), "requested"
+        plan, reason = _requested(request, registry, chip, call), "requested"
     record(Choice(request.operator, request.name or plan.backend.name, reason))
     return plan
 
 
-def _disabled(backends: Backends) -> frozenset[str]:
+def _disabled(backends: Sequence[Backend[Any]]) -> frozenset[str]:
     setting = os.environ.get(_DISABLE, "")
     listed = frozenset(setting.replace(",", " ").split())
     known = dict.fromkeys([*_KERNEL_NAMES, *(x.name for x in backends if x.hardware)])
@@ -111,18 +115,19 @@ def _disabled(backends: Backends) -> frozenset[str]:
     return listed | {"pallas_ampere"} if "pallas_gpu" in listed else listed
 
 
-def _named(request: Request, backends: Backends) -> Backend[Any]:
-    for backend in backends:
-        if request.name in backend.names:
-            return backend
-    present = ", ".join(repr(backend.name) for backend in backends)
+def _named(request: Request, registry: Registry[Any]) -> Backend[Any]:
+    if backend := registry.named(request.name):
+        return backend
+    present = ", ".join(repr(backend.name) for backend in registry.backends)
     raise NotImplementedError(
         f"{request.operator} has no {request.name!r} back end; it has {present}"
     )
 
 
-def _requested(request: Request, backends: Backends, chip: Chip, call: tuple[Any, ...]) -> Plan:
-    backend = _named(request, backends)
+def _requested(
+    request: Request, registry: Registry[Any], chip: Chip, call: tuple[Any, ...]
+) -> Plan:
+    backend = _named(request, registry)
     hardware, interpret = backend.hardware, request.name != backend.name
     if interpret and hardware is not None and not hardware.serves(chip):
         chip = hardware.interpreted_as or chip
@@ -133,17 +138,16 @@ def _requested(request: Request, backends: Backends, chip: Chip, call: tuple[Any
     if reason := backend.tile_refusal(tiles, chip, *call):
         raise unfit_tiles(tiles, reason)
     if hardware is not None and not hardware.exportable:
-        return Plan(request, backend, tiles, _portable(request, backends, chip, call))
+        return Plan(request, backend, tiles, _portable(request, registry, chip, call))
     return Plan(
         request, backend, dataclasses.replace(tiles, interpret=True) if interpret else tiles
     )
 
 
-def _fastest(
-    request: Request, backends: Backends, chip: Chip, call: tuple[Any, ...]
-) -> tuple[Plan, str]:
-    portable, refusals = _portable(request, backends, chip, call), []
-    for backend in backends:
+def _fastest(request: Request, call: tuple[Any, ...], pending: Pending) -> tuple[Plan, str]:
+    registry, chip = pending.registry, pending.chip
+    portable, refusals = _portable(request, registry, chip, call), []
+    for backend in registry.backends:
         if backend.hardware is not None and backend.hardware.serves(chip):
             reason = (
                 (backend.name in request.disabled and f"{_DISABLE} lists it")
@@ -152,17 +156,18 @@ def _fastest(
                 or backend.hardware.compiler_refusal(chip)
                 or backend.default_refusal(chip, *call)
             )
-            if not reason:
-                tiles = backend.default_tiles(chip, *call)
+            tiles = None if reason else backend.default_tiles(chip, *call)
+            is_admitted, reason = pending.admits(backend, tiles, reason)
+            if is_admitted:
                 exportable = not backend.exported_only_if_named(chip, *call)
                 plan = Plan(request, backend, tiles, portable, exportable)
-                return plan, f"the kernel for {chip.kind}"
+                return plan, f"the kernel for {chip.kind}, {reason}"
             refusals.append(f"not {backend.name}: {reason}")
     return portable, "; ".join(refusals) or f"there is no kernel for {chip.kind}"
 
 
-def _portable(request: Request, backends: Backends, chip: Chip, call: tuple[Any, ...]) -> Plan:
-    backend = next(backend for backend in backends if backend.hardware is None)
+def _portable(request: Request, registry: Registry[Any], chip: Chip, call: tuple[Any, ...]) -> Plan:
+    backend = registry.portable
     if reason := backend.any_refusal(chip, *call):
         raise _refused(request, backend.name, reason)
     return Plan(request, backend, backend.default_tiles(chip, *call))

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 import jax
 
 from jaxaclnn import dispatch
-from jaxaclnn.dispatch import Backend, Plan
+from jaxaclnn.dispatch import Backend, Plan, Registry
 from jaxaclnn.exchange import reference, transport
 from jaxaclnn.exchange.transport import Route, Senders
 
@@ -16,9 +16,12 @@ class Scatter(Protocol):
     ) -> tuple[Any, Senders]: ...
 
 
-SCATTER: tuple[Backend[Scatter], ...] = (
-    Backend("xla", lambda: transport.scatter),
-    Backend("reference", lambda: reference.scatter),
+SCATTER = Registry[Scatter](
+    "the exchange",
+    (
+        Backend("xla", lambda: transport.scatter),
+        Backend("reference", lambda: reference.scatter),
+    ),
 )
 
 

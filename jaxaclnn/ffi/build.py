@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import jax
 
-PACKAGE = Path(__file__).parents[1]  # sources include one another by their paths from here
+from jaxaclnn.core.folders import PACKAGE
+
 FLAGS = ("-std=c++17", "-fPIC", "-fvisibility=hidden", "-w")
 
 
@@ -61,7 +62,7 @@ def ffi_version() -> str:
 
 
 def unit_arguments(unit: Unit) -> list[str]:
-    """What a compiler needs to be told about `unit`, but for its output."""
+    """All but the output. Sources include one another by their paths in the package."""
     earlier = [word for source in unit.sources[:-1] for word in ("-include", str(source))]
     return [*FLAGS, *unit.flags, f"-I{PACKAGE}", *earlier, str(unit.sources[-1])]
 

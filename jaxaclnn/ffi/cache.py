@@ -13,14 +13,9 @@ import tempfile
 from pathlib import Path
 
 from jaxaclnn.core import compat
+from jaxaclnn.core.folders import cache_directory
 from jaxaclnn.ffi import build
 from jaxaclnn.ffi.build import Recipe, Unavailable
-
-
-def directory() -> Path:
-    if chosen := os.environ.get("JAXACLNN_CACHE_DIR"):
-        return Path(chosen).absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "jaxaclnn"
 
 
 def library(recipe: Recipe) -> Path:
@@ -56,13 +51,13 @@ def _compiler_digest() -> str:
 
 
 def _find(stem: str) -> Path | None:
-    return min(directory().glob(f"{stem}-*.so"), default=None)
+    return min(cache_directory().glob(f"{stem}-*.so"), default=None)
 
 
 def _add(recipe: Recipe, stem: str) -> Path:
     import fcntl  # not on Windows, where the package must still import
 
-    folder = directory()
+    folder = cache_directory()
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     with (folder / f"{stem}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # a job's processes all get here at once

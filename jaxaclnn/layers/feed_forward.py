@@ -16,6 +16,7 @@ from jaxaclnn.errors import require
 from jaxaclnn.layers import fused
 from jaxaclnn.layers.activations import swiglu
 from jaxaclnn.layers.biases import bias_rows
+from jaxaclnn.layers.problem import Layer
 from jaxaclnn.moe.api import grouped_matmul, grouped_matmul_finalize_routing
 from jaxaclnn.moe.backends import Implementation
 from jaxaclnn.moe.routing import gather_rows, route
@@ -88,16 +89,16 @@ class FeedForward:
         dtype: DTypeLike = jnp.float32,
     ) -> jax.Array:
         """[T, H]: the weighted sum of each token's choices."""
-        call = fused.Layer(x, ids, weights, experts.ups, experts.down)
+        call = Layer(x, ids, weights, experts.ups, experts.down)
         plain = self.activation is swiglu and experts.up_biases is None
-        if plain and (plan := fused.plan_for(self.implementation, call)):
-            own = dtype if experts.down_bias is None else jnp.float32
-            out = fused.run(plan, self, own, call)
+        own = dtype if experts.down_bias is None else jnp.float32
+        if plain and (plan := fused.plan_for(self.implementation, call, own)):
+            out = fused.run(plan, own, call)
         else:
             out = self._through(experts, x, ids, weights)
         return with_down_bias(experts, ids, weights, out).astype(dtype)
 
-    def in_steps(self, layer: fused.Layer) -> jax.Array:
+    def in_steps(self, layer: Layer) -> jax.Array:
         return self._through(Experts(layer.ups, layer.down, ""), layer.x, layer.ids, layer.weights)
 
     def _through(

@@ -2,46 +2,74 @@
 
 import functools
 from dataclasses import replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import ShapeDtypeStruct
 from jax.typing import DTypeLike
 
 from jaxaclnn import dispatch
 from jaxaclnn.core.transforms import forbid_gradient, map_under_vmap, vary
-from jaxaclnn.dispatch import lowering, partitioning
+from jaxaclnn.dispatch import Backend, Plan, Registry, partitioning
+from jaxaclnn.layers import sample
+from jaxaclnn.layers.activations import swiglu
+from jaxaclnn.layers.problem import Chain, ChainTiles, Layer
 from jaxaclnn.moe import backends
 from jaxaclnn.moe.ampere import backend as ampere
 from jaxaclnn.moe.gpu.geometry import quantizes_rows_of
 from jaxaclnn.moe.hopper import backend as hopper
 from jaxaclnn.moe.problem import Combine, Problem
 from jaxaclnn.moe.weights import QuantizedWeights
-from jaxaclnn.pallas import hardware
+
+_FIELDS = frozenset(Layer._fields)
 
 
-class Layer(NamedTuple):
-    """Routed experts with `swiglu` between their matmuls."""
+def _chain_of(matmul: Backend[Any]) -> Backend[Chain]:
+    """The back end that chains a family's kernels."""
+    hardware = matmul.hardware
+    assert hardware is not None
 
-    x: jax.Array
-    ids: jax.Array
-    weights: jax.Array
-    ups: tuple[Any, ...]
-    down: Any
+    def load() -> Chain:
+        from jaxaclnn.layers.gpu import routed
+        from jaxaclnn.moe.ampere.family import FAMILY as AMPERE
+        from jaxaclnn.moe.hopper.family import FAMILY as HOPPER
+
+        return functools.partial(routed, HOPPER if matmul is hopper.FORWARD else AMPERE)
+
+    return Backend(
+        matmul.name,
+        load,
+        _FIELDS,
+        replace(hardware, sample_tiles=lambda x: ChainTiles(*map(hardware.sample_tiles, x))),
+        default_tiles=lambda chip, layer: ChainTiles(
+            *(matmul.default_tiles(chip, problem) for problem in _matmuls_of(layer))
+        ),
+        exported_only_if_named=lambda *_: matmul is ampere.FORWARD,
+        tile_size=lambda tiles: matmul.tile_size(tiles.up),
+    )
 
 
-class Network(Protocol):
-    def in_steps(self, layer: Layer) -> jax.Array: ...
+def _in_steps(layer: Layer, dtype: DTypeLike, tiles: Any) -> jax.Array:
+    from jaxaclnn.layers.feed_forward import FeedForward  # which imports this module
+
+    return FeedForward(swiglu, layer.x.dtype, tiles or "xla").in_steps(layer).astype(dtype)
 
 
-class Plan(NamedTuple):
-    is_hopper: bool  # or else of the other family
-    up: Any  # tiles
-    down: Any
-    is_named: bool
+CHAIN = Registry[Chain](
+    "the quantized expert layer",
+    (
+        _chain_of(hopper.FORWARD),
+        _chain_of(ampere.FORWARD),
+        Backend[Chain]("xla", lambda: _in_steps, _FIELDS),
+    ),
+    sample.CHAIN,
+)
 
 
-def plan_for(implementation: backends.Implementation, layer: Layer) -> Plan | None:
+def plan_for(
+    implementation: backends.Implementation, layer: Layer, dtype: DTypeLike
+) -> Plan | None:
     """None unless both matmuls get a GPU's kernel, and their rows suit its quantizer."""
     up, down, m = layer.ups[0], layer.down, layer.ids.size
     request = backends.request("grouped_matmul", implementation).pinned(layer)
@@ -55,23 +83,20 @@ def plan_for(implementation: backends.Implementation, layer: Layer) -> Plan | No
         and not partitioning.is_needed(layer)
     ):
         return None
-    unknown: Any = None
+    operators = "grouped_matmul", "grouped_matmul_finalize_routing"
     first, second = (
-        dispatch.choose(
-            backends.request(operator, implementation).pinned(layer),
-            backends.FORWARD,
-            Problem(rows_for(weights, m), weights, unknown, combine=combine),
-        )
-        for operator, weights, combine in (
-            ("grouped_matmul", up, None),
-            ("grouped_matmul_finalize_routing", down, Combine(unknown, None, len(layer.x))),
-        )
+        dispatch.choose(replace(request, operator=operator), backends.FORWARD, problem)
+        for operator, problem in zip(operators, _matmuls_of(layer), strict=True)
     )
-    if first.backend is second.backend and first.backend in (hopper.FORWARD, ampere.FORWARD):
-        return Plan(
-            first.backend is hopper.FORWARD, first.tiles, second.tiles, request.name is not None
-        )
-    return None
+    if first.backend is not second.backend or first.backend not in (hopper.FORWARD, ampere.FORWARD):
+        return None
+    if request.name is None:
+        request = replace(request, operator="expert_layer")
+        plan = dispatch.choose(request, CHAIN, layer, dtype=jnp.dtype(dtype))
+        return None if plan.backend is CHAIN.portable else plan
+    chain = CHAIN.named(first.backend.name)
+    assert chain is not None
+    return Plan(request, chain, ChainTiles(first.tiles, second.tiles))
 
 
 def _layout_of(weights: Any) -> Any:
@@ -79,19 +104,26 @@ def _layout_of(weights: Any) -> Any:
     return tree, [part.shape for part in parts]
 
 
+def _matmuls_of(layer: Layer) -> tuple[Problem, Problem]:
+    """As they would be run in steps."""
+    m, up = layer.ids.size, layer.ups[0]
+    offsets: Any = ShapeDtypeStruct((up.shape[0] + 1,), jnp.int32)
+    index: Any = ShapeDtypeStruct((m,), jnp.int32)
+    factors: Any = ShapeDtypeStruct((m,), jnp.float32)
+    combine = Combine(index, factors, len(layer.x))
+    return (
+        Problem(rows_for(up, m), up, offsets, factors),
+        Problem(rows_for(layer.down, m), layer.down, offsets, factors, combine),
+    )
+
+
 def rows_for(weights: QuantizedWeights, m: int) -> Any:
     """The shape and type of a matmul's rows."""
-    return jax.ShapeDtypeStruct((m, weights.shape[1]), jnp.int8)
+    return ShapeDtypeStruct((m, weights.shape[1]), jnp.int8)
 
 
-@jax.jit(static_argnums=(0, 1, 2))
-def run(plan: Plan, network: Network, dtype: DTypeLike, layer: Layer) -> jax.Array:
+@jax.jit(static_argnums=(0, 1))
+def run(plan: Plan, dtype: DTypeLike, layer: Layer) -> jax.Array:
     """[T, H]. A program that turns out unable to hold the kernels runs it in steps."""
-    from jaxaclnn.layers.gpu import routed
-
-    function: Any = functools.partial(routed, plan, dtype)
-    if not plan.is_named:
-        served = hardware.HOPPER if plan.is_hopper else replace(hardware.AMPERE, exportable=False)
-        paths = lowering.Paths(served, lambda own: network.in_steps(own).astype(dtype), None)
-        function = functools.partial(lowering.where_possible, paths, function)
-    return map_under_vmap(function, vary(forbid_gradient("A layer with quantized weights", layer)))
+    layer = vary(forbid_gradient("A layer with quantized weights", layer))
+    return map_under_vmap(functools.partial(plan.run, dtype=dtype), layer)

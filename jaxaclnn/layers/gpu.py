@@ -9,21 +9,21 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxaclnn.core.numerics import sorting_order
-from jaxaclnn.layers.fused import Layer, Plan, rows_for
-from jaxaclnn.moe.ampere.family import FAMILY as AMPERE
+from jaxaclnn.layers.fused import rows_for
+from jaxaclnn.layers.problem import ChainTiles, Layer
 from jaxaclnn.moe.gpu import operands, quantizer
 from jaxaclnn.moe.gpu.combine import Terms
 from jaxaclnn.moe.gpu.geometry import Geometry
+from jaxaclnn.moe.gpu.passes import Family
 from jaxaclnn.moe.gpu.products import Product
-from jaxaclnn.moe.hopper.family import FAMILY as HOPPER
 from jaxaclnn.moe.problem import Problem
 
 _MOST_COMPARED = 1024  # choices; comparing every pair is one launch, and sorting takes several
 
 
-def routed(plan: Plan, dtype: DTypeLike, layer: Layer) -> jax.Array:
+def routed(family: Family, layer: Layer, dtype: DTypeLike, tiles: ChainTiles) -> jax.Array:
     x, ids, weights, ups, down = layer
-    m, count, interpret = ids.size, down.shape[0], plan.up.interpret
+    m, count, interpret = ids.size, down.shape[0], tiles.up.interpret
     experts = jnp.where((ids >= 0) & (ids < count), ids, count)
     every = jnp.arange(count + 1, dtype=jnp.int32)
     offsets = (experts.reshape(1, m) < every[:, None]).sum(1, dtype=jnp.int32)
@@ -31,16 +31,16 @@ def routed(plan: Plan, dtype: DTypeLike, layer: Layer) -> jax.Array:
 
     def product(problem: Problem, geometry: Geometry, *rows: jax.Array) -> Product:
         arrays = operands.with_rows(problem, geometry, *rows)
-        return (HOPPER if plan.is_hopper else AMPERE).quantized(arrays, geometry, offsets, m)
+        return family.quantized(arrays, geometry, offsets, m)
 
     problems = [Problem(rows_for(up, m), up, offsets) for up in ups]
-    geometry = Geometry.of(problems[0], plan.up)
+    geometry = Geometry.of(problems[0], tiles.up)
     shape = operands.padded_shape(geometry, m)
     rows, scales, row_weights = quantizer.spread(x, places, weights, shape, interpret)
     products = [product(each, geometry, rows, scales).rows(clears=False) for each in problems]
 
     problem = Problem(rows_for(down, m), down, offsets)
-    geometry = Geometry.of(problem, plan.down)
+    geometry = Geometry.of(problem, tiles.down)
     shape = operands.padded_shape(geometry, m)
     hidden = quantizer.gated(products, down.shape[1], row_weights, offsets, shape, interpret)
     # Dropped choices have the last rows, so each token's come last here too.

@@ -3,8 +3,8 @@
 from typing import Any
 
 from jaxaclnn import dispatch
-from jaxaclnn.dispatch import Backend, Request
-from jaxaclnn.moe import reference
+from jaxaclnn.dispatch import Backend, Registry, Request
+from jaxaclnn.moe import reference, sample
 from jaxaclnn.moe.ampere import backend as ampere
 from jaxaclnn.moe.ampere.tiles import AmpereGroupedMatmulTiles
 from jaxaclnn.moe.ascend import backend as ascend
@@ -18,24 +18,36 @@ from jaxaclnn.moe.xla import backend as xla
 from jaxaclnn.moe.xla.tiles import GroupedMatmulTiles
 
 _REFERENCE = Backend[Forward]("reference", lambda: reference.forward, GRADIENT_FIELDS)
-FORWARD: tuple[Backend[Forward], ...] = (
-    ascend.FORWARD,
-    tpu.FORWARD,
-    hopper.FORWARD,
-    ampere.FORWARD,
-    cpu.FORWARD,
-    xla.FORWARD,
-    _REFERENCE,
+FORWARD = Registry[Forward](
+    "the grouped matmul",
+    (
+        ascend.FORWARD,
+        tpu.FORWARD,
+        hopper.FORWARD,
+        ampere.FORWARD,
+        cpu.FORWARD,
+        xla.FORWARD,
+        _REFERENCE,
+    ),
+    sample.FORWARD,
 )
-WEIGHT_GRADIENT: tuple[Backend[WeightGradient], ...] = (
-    tpu.WEIGHT_GRADIENT,
-    hopper.WEIGHT_GRADIENT,
-    ampere.WEIGHT_GRADIENT,
-    cpu.WEIGHT_GRADIENT,
-    xla.WEIGHT_GRADIENT,
-    _REFERENCE.for_pass(lambda: reference.weight_gradient),
+WEIGHT_GRADIENT = Registry[WeightGradient](
+    "the grouped matmul's weight gradient",
+    (
+        tpu.WEIGHT_GRADIENT,
+        hopper.WEIGHT_GRADIENT,
+        ampere.WEIGHT_GRADIENT,
+        cpu.WEIGHT_GRADIENT,
+        xla.WEIGHT_GRADIENT,
+        _REFERENCE.for_pass(lambda: reference.weight_gradient),
+    ),
+    sample.WEIGHT_GRADIENT,
 )
-ROW_SUMS: tuple[Backend[RowSums], ...] = (hopper.ROW_SUMS, ampere.ROW_SUMS, xla.ROW_SUMS)
+ROW_SUMS = Registry[RowSums](
+    "the gradient of gathering rows",
+    (hopper.ROW_SUMS, ampere.ROW_SUMS, xla.ROW_SUMS),
+    sample.ROW_SUMS,
+)
 Implementation = (
     str
     | GroupedMatmulTiles

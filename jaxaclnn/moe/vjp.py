@@ -79,8 +79,9 @@ def _backward(plan: Plan, problem: Problem, d_out: jax.Array) -> tuple[Problem]:
     d_both = (inert(x).astype(jnp.float32) * d_unscaled).sum(-1)  # so no product is kept
     if x.size and weights.size:
         plain = Problem(without_dropped(x), weights, problem.offsets)
-        gradient = dispatch.choose(plan.request, backends.WEIGHT_GRADIENT, plain)
-        d_weights = map_under_vmap(gradient.run, plain, scaled(d_rows).astype(dtype))
+        d_products = scaled(d_rows).astype(dtype)
+        gradient = dispatch.choose(plan.request, backends.WEIGHT_GRADIENT, plain, more=[d_products])
+        d_weights = map_under_vmap(gradient.run, plain, d_products)
     else:
         d_weights = jnp.zeros_like(weights)
 

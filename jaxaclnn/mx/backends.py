@@ -3,8 +3,8 @@
 from typing import Any
 
 from jaxaclnn import dispatch
-from jaxaclnn.dispatch import Backend, Request
-from jaxaclnn.mx import reference
+from jaxaclnn.dispatch import Backend, Registry, Request
+from jaxaclnn.mx import reference, sample
 from jaxaclnn.mx.ampere import backend as ampere
 from jaxaclnn.mx.ascend import backend as ascend
 from jaxaclnn.mx.hopper import backend as hopper
@@ -14,13 +14,17 @@ from jaxaclnn.mx.tpu import backend as tpu
 from jaxaclnn.mx.tpu.tiles import TpuMXTiles
 from jaxaclnn.mx.xla import backend as xla
 
-FORWARD: tuple[Backend[Forward], ...] = (
-    ascend.FORWARD,
-    tpu.FORWARD,
-    hopper.FORWARD,
-    ampere.FORWARD,
-    xla.FORWARD,
-    Backend("reference", lambda: reference.forward, FIELDS),
+FORWARD = Registry[Forward](
+    "the MX matmul",
+    (
+        ascend.FORWARD,
+        tpu.FORWARD,
+        hopper.FORWARD,
+        ampere.FORWARD,
+        xla.FORWARD,
+        Backend("reference", lambda: reference.forward, FIELDS),
+    ),
+    sample.FORWARD,
 )
 Implementation = str | TpuMXTiles | GpuMXTiles | None
 

@@ -1,7 +1,10 @@
 """The chips that the Pallas kernels serve, as the dispatch asks about them."""
 
 import dataclasses
+import functools
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from jaxaclnn.core import compat
@@ -14,6 +17,19 @@ HOPPER_BUFFER_BYTES = chips.SHARED_BYTES - 1024
 compat.settle_jit_cache_key()
 
 
+@functools.cache
+def _software() -> tuple[Any, ...]:
+    """JAX's client names libtpu's build and CUDA's runtime, but not NVIDIA's driver."""
+    driver = Path("/proc/driver/nvidia/version")
+    flags = (os.environ.get(name) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS"))
+    return driver.read_bytes() if os.access(driver, os.R_OK) else None, *flags
+
+
+def _few_blocks(tiles: Any) -> Any:
+    """So that each takes several tiles of a sample in turn, as it does those of a call."""
+    return dataclasses.replace(tiles, blocks=3) if hasattr(tiles, "blocks") else tiles
+
+
 def _hardware(
     name: str, platform: str, needs: str, serves: Callable[[Chip], bool], interpreted_as: Chip
 ) -> Hardware:
@@ -24,11 +40,19 @@ def _hardware(
         )
         return compat.kernel_refusal() or (None if serves(chip) else elsewhere)
 
-    return Hardware((platform,), serves, refusal, interpreted_as)
+    return Hardware(
+        (platform,), serves, refusal, interpreted_as, software=_software, sample_tiles=_few_blocks
+    )
 
 
 TPU = _hardware("pallas_tpu", "tpu", "a TPU v5e, v5p, v6e or 7x", lambda x: x.is_tpu, chips.V5E)
 HOPPER = _hardware("pallas_gpu", "cuda", "a Hopper GPU", lambda x: x.is_hopper, chips.H100)
+
+
+def uncompiled_on_tpu(chip: Chip, *_: Any) -> str | None:
+    """The default refusal of a kernel that no compiler has met, and so only a trial vouches for."""
+    reason = "the kernel has never been compiled, and its trial needs the chip; name it to try it"
+    return reason if TPU.device(chip) is None else None
 
 
 def _absent_gpu(chip: Chip) -> str | None:

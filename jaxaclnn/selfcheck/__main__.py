@@ -8,15 +8,17 @@ from collections.abc import Sequence
 import jax
 
 from jaxaclnn.dispatch.backends import INTERPRET
-from jaxaclnn.selfcheck import check, timing
-from jaxaclnn.selfcheck.cases import cases
+from jaxaclnn.selfcheck import check, timing, trials
+from jaxaclnn.selfcheck.cases import Case, cases
 from jaxaclnn.selfcheck.races import Race, races
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 1 if a result differs or a back end fails, and otherwise 0."""
+    """Returns 1 if a result differs, or a back end or a trial fails, and otherwise 0."""
     parser = argparse.ArgumentParser(prog="python -m jaxaclnn.selfcheck", description=__doc__)
-    parser.add_argument("--only", default="", metavar="TEXT", help="cases whose name holds TEXT")
+    parser.add_argument(
+        "--only", default="", metavar="TEXT", help="cases and trials that mention TEXT"
+    )
     parser.add_argument(
         "--interpret", action="store_true", help="also run the TPU and GPU kernels' interpreters"
     )
@@ -27,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     every_race, text = races(jax.default_backend()) if options.time else [], options.only.lower()
     chosen = [case for case in cases() if text in case.name.lower()]
     timed = [race for race in every_race if text in race.name.lower()]
-    if not chosen and not timed:
+    if not chosen and not timed and not trials.on_record(text):
         names = [case.name for case in cases()] + [race.name for race in every_race]
         parser.error(f"no case holds {options.only!r}: {'; '.join(names)}")
 
@@ -51,10 +53,25 @@ def main(argv: Sequence[str] | None = None) -> int:
             _line(f"{case.name:40}", f"{row.backend:23}", *cells, result)
     agree, failed = sum(x.verdict == "ok" for x in rows), sum(x.failed for x in rows)
     print(f"\n{agree} agree, {len(rows) - agree - failed} refused, {failed} failed")
+    failed += _hold_trials(chosen, text)
     if timed:
         real = [name for name, why in backends.items() if not why and not name.endswith(INTERPRET)]
         failed += _time(timed, real)
     return int(failed > 0)
+
+
+def _hold_trials(chosen: Sequence[Case], text: str) -> int:
+    """Returns how many failed, or could not be held."""
+    print("\nTrials, which decide whether a kernel is the default. These verdicts now stand.\n")
+    _header(("kernel", 48), ("variant", 7), ("result", 8))
+    failures = []
+    for trial, hold in trials.due(chosen, text):
+        print(f"| {trial.kernel:48} | {trial} ", end="", flush=True)  # in case it ends the process
+        failure, stands = hold()
+        _line(f"{'FAILED' if stands else 'NOT HELD'}: {failure}" if failure else "passed")
+        failures.append(failure)
+    print(f"\n{failures.count(None)} of {len(failures)} passed")
+    return len(failures) - failures.count(None)
 
 
 def _time(timed: Sequence[Race], backends: Sequence[str]) -> int:

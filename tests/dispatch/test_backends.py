@@ -16,6 +16,7 @@ from jaxaclnn.core import compat
 from jaxaclnn.dispatch import Backend, Hardware
 from jaxaclnn.moe import backends as moe_backends
 from jaxaclnn.mx import backends as mx_backends
+from tests.dispatch import trials
 from tests.support import assert_close, refused
 
 X = np.arange(16, dtype="f4").reshape(4, 4) / 8
@@ -25,12 +26,12 @@ CALLS = {
     "grouped_matmul": (moe_backends, (X, X[None], [4])),
     "mx_matmul_add": (mx_backends, (X, MX, MX)),
 }
-ANY_CHIP = Hardware(("cpu", "cuda", "tpu"), serves=lambda chip: True)
+ANY_CHIP = Hardware(("cpu", "cuda", "tpu"), serves=lambda chip: True, compiles_each_shape=False)
 
 
 @dataclasses.dataclass(frozen=True)
 class ToyTiles:
-    factor: int = 2
+    factor: int = 1
 
 
 def call(operator, **options):
@@ -43,12 +44,12 @@ def chosen(operator, **options):
 
 
 @pytest.fixture
-def add_toy(monkeypatch):
+def add_toy(monkeypatch, no_verdicts):
     """Puts a back end first in an operator's list. It multiplies the reference's results."""
 
     def add(operator, without=None):
         registry = CALLS[operator][0]
-        (plain,) = (backend for backend in registry.FORWARD if backend.name == "reference")
+        plain = registry.FORWARD.named("reference")
 
         def forward(*description, tiles):
             results = plain.load()(*description, tiles=None)
@@ -62,11 +63,9 @@ def add_toy(monkeypatch):
             tiles=ToyTiles,
             default_tiles=lambda *_: ToyTiles(),
         )
-        monkeypatch.setattr(registry, "FORWARD", (toy, *registry.FORWARD))
-        jax.clear_caches()  # a traced call remembers its choice
+        trials.put_first(monkeypatch, registry, "FORWARD", toy)
 
-    yield add
-    jax.clear_caches()
+    return add
 
 
 @pytest.mark.parametrize("operator", CALLS)
@@ -76,10 +75,10 @@ def test_a_back_end_needs_only_a_place_in_its_operators_list(operator, add_toy):
             call(operator, implementation=unknown)
     add_toy(operator)
     want = np.asarray(call(operator, implementation="reference"))
-    assert_close(call(operator), 2 * want)
-    assert_close(call(operator, implementation="toy"), 2 * want)
+    assert_close(call(operator), want)
+    assert_close(call(operator, implementation="toy"), want)
     assert_close(call(operator, implementation=ToyTiles(3)), 3 * want)
-    assert chosen(operator).backend == "toy"
+    assert chosen(operator).backend == "toy" and "passed its trial" in chosen(operator).reason
     assert chosen(operator, implementation="toy") == Choice(operator, "toy", "requested")
     with pytest.raises(AclnnError, match=r"'toy'.*ToyTiles"):
         call(operator, implementation="unknown")

@@ -1,6 +1,5 @@
 """When the CPU kernels cannot or must not be used, a call takes XLA and `explain` says why."""
 
-import dataclasses
 import functools
 import os
 import re
@@ -88,22 +87,12 @@ def test_a_processor_without_the_instructions(cached, monkeypatch):
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_a_library_that_computes_wrongly_is_not_trusted(cached, name, monkeypatch):
+def test_a_library_that_computes_wrongly_is_not_trusted(cached, no_verdicts, name, monkeypatch):
     honest = kernels._call
     off = lambda *x: jax.tree.map(lambda y: (y * 1.01).astype(y.dtype), honest(*x))  # noqa: E731
     monkeypatch.setattr(kernels, "_call", off)
-    assert_takes_xla("failed its check against the XLA path: .* differs", [name])
-    assert not cached[name].with_suffix(".checked").exists()
-
-
-def test_a_library_is_checked_once(cached):
-    checks = []
-    for _ in range(2):
-        anew = dataclasses.replace(
-            precompile.KERNELS[0], comparisons=lambda x: checks.append(x) or ()
-        )
-        assert anew.refusal() is None
-    assert len(checks) == 1
+    with pytest.warns(RuntimeWarning, match="the 'cpu' kernel .* failed: result.* where XLA has"):
+        assert_close(CALLS[name](X), CALLS[name](X, implementation="reference"))
 
 
 @pytest.mark.parametrize(

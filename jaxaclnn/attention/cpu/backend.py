@@ -3,12 +3,12 @@
 import functools
 from pathlib import Path
 
-from jaxaclnn.attention.cpu import check, passes
+from jaxaclnn.attention.cpu import passes
 from jaxaclnn.attention.problem import ALL_BUT_TABLES, TABLES, Backward, Forward
 from jaxaclnn.dispatch import Backend
 from jaxaclnn.ffi.cpu.kernels import Kernels
 
-KERNELS = Kernels("attention", Path(__file__).parent, check.comparisons)
+KERNELS = Kernels("attention", Path(__file__).parent)
 FORWARD = Backend[Forward](
     "cpu",
     lambda: functools.partial(passes.forward, KERNELS.loaded().call),

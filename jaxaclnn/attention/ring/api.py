@@ -155,7 +155,7 @@ def _attend(
 
     piece = Piece(jnp.int32(0), jnp.int32(0))
     halves = Operands(*(x[: len(x) // 2] for x in operands[:3]))._replace(slopes=operands.slopes)
-    plan = dispatch.choose(request, backends.FORWARD, between(problem, piece, piece), halves)
+    plan = backends.plan_forward(request, between(problem, piece, piece), halves)
     passes = RoundTheRing(devices, backends.Planned(plan))
     attend = functools.partial(vjp.differentiable, passes)
     result, lse = with_rule(one_after_another, attend, problem, operands)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jaxaclnn.attention.kernels import vectors
 from jaxaclnn.attention.problem import ALL_BUT_TABLES, Backward, Forward, Operands, Problem
 from jaxaclnn.attention.tpu.tiles import TpuAttentionTiles, default_tiles
-from jaxaclnn.dispatch import Backend
+from jaxaclnn.dispatch import Backend, TileSize
 from jaxaclnn.dispatch.chips import Chip
 from jaxaclnn.pallas import hardware
 
@@ -31,6 +31,13 @@ def _backward() -> Backward:
 
 
 FORWARD = Backend(
-    "pallas_tpu", _forward, ALL_BUT_TABLES, hardware.TPU, TpuAttentionTiles, default_tiles, _refusal
+    "pallas_tpu",
+    _forward,
+    ALL_BUT_TABLES,
+    hardware.TPU,
+    TpuAttentionTiles,
+    default_tiles,
+    _refusal,
+    tile_size=lambda tiles: TileSize(*tiles.forward),
 )
-BACKWARD = FORWARD.for_pass(_backward)
+BACKWARD = FORWARD.for_pass(_backward, tile_size=lambda tiles: TileSize(*tiles.backward))

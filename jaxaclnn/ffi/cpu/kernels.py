@@ -1,10 +1,9 @@
-"""An operator's CPU kernels: built and checked on first use, then called through handler.cc."""
+"""An operator's CPU kernels: built on first use, then called through handler.cc."""
 
-import contextlib
 import ctypes
 import functools
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -13,8 +12,8 @@ import jax
 import numpy as np
 
 from jaxaclnn.core.transforms import vary, varying_axes
-from jaxaclnn.dispatch import Hardware
-from jaxaclnn.ffi import cache, probe, register
+from jaxaclnn.dispatch import Hardware, chips
+from jaxaclnn.ffi import cache, register
 from jaxaclnn.ffi.build import Recipe, Unavailable, Unit
 from jaxaclnn.ffi.cpu import variants
 from jaxaclnn.ffi.cpu.variants import Variant
@@ -40,15 +39,6 @@ class Call(Protocol):
     ) -> dict[str, jax.Array]: ...
 
 
-class Comparison(NamedTuple):
-    """Results of the kernels and of the XLA path, as like trees of arrays."""
-
-    what: str
-    got: Any
-    wanted: Any
-    tolerance: float  # of each array's largest entry
-
-
 class Loaded(NamedTuple):
     path: Path
     call: Call
@@ -56,16 +46,25 @@ class Loaded(NamedTuple):
 
 @dataclass(frozen=True)
 class Kernels:
-    """The C++ in `folder`, which is trusted once all of its `comparisons` agree."""
+    """The C++ in `folder`."""
 
     name: str
     folder: Path
-    comparisons: Callable[[Call], Iterable[Comparison]]
 
     @property
     def hardware(self) -> Hardware:
-        # An exported program may run in a process that has never heard of these handlers.
-        return Hardware(("cpu",), lambda chip: chip.is_cpu, self.refusal, exportable=False)
+        return Hardware(
+            ("cpu",),
+            lambda chip: chip.is_cpu,
+            self.refusal,
+            exportable=False,  # to a process that may never have heard of these handlers
+            software=self._software,
+            compiles_each_shape=False,
+        )
+
+    def _software(self) -> tuple[Any, ...]:
+        """JAX calls every processor "cpu". The library's name holds a digest of its bytes."""
+        return self.refusal() or self.loaded().path.name, sorted(chips.cpu_features())
 
     def unit(self, variant: Variant) -> Unit:
         """The kernels without XLA's handler."""
@@ -79,7 +78,7 @@ class Kernels:
         return Recipe(f"{self.name}-{variant.name}", units, headers, ("-pthread",))
 
     def refusal(self, *_: Any) -> str | None:
-        """Why this process cannot use them. The first call builds, loads and checks them."""
+        """Why this process cannot use them. The first call builds and loads them."""
         with _loading:
             outcome = _outcome(self)
         return outcome if isinstance(outcome, str) else None
@@ -88,15 +87,6 @@ class Kernels:
         outcome = _outcome(self)
         assert isinstance(outcome, Loaded), outcome
         return outcome
-
-
-def assert_agreement(comparisons: Iterable[Comparison]) -> None:
-    for what, got, wanted, tolerance in comparisons:
-        for ours, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(wanted), strict=True):
-            ours, theirs = (np.asarray(x).astype(np.float64) for x in (ours, theirs))
-            allowed = tolerance * np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
-            if not np.allclose(ours, theirs, rtol=0, atol=allowed, equal_nan=True):
-                raise Unavailable(f"{what} differs")
 
 
 @functools.cache
@@ -108,10 +98,6 @@ def _outcome(kernels: Kernels) -> Loaded | str:
 
 
 def _load(kernels: Kernels) -> Loaded:
-    try:
-        device = jax.local_devices(backend="cpu")[0]
-    except RuntimeError as error:
-        raise Unavailable(f"JAX has no CPU device: {error}") from error
     path = cache.library(kernels.recipe(variants.chosen()))
     handler = getattr(register.load(path), "jaxaclnn_handler", None)
     if handler is None:
@@ -119,13 +105,7 @@ def _load(kernels: Kernels) -> Loaded:
     # Named after the library's bytes, so that no compilation cache mixes two builds up.
     target = f"jaxaclnn_cpu_{kernels.name}_{path.stem[-8:]}"
     register.register(target, ctypes.cast(handler, ctypes.c_void_p).value or 0, "cpu")
-    call, passed = functools.partial(_call, target), path.with_suffix(".checked")
-    if not passed.exists():
-        if failure := probe.failure(lambda: assert_agreement(kernels.comparisons(call)), device):
-            raise Unavailable(f"{path} failed its check against the XLA path: {failure}")
-        with contextlib.suppress(OSError):  # each process then checks for itself
-            passed.touch()
-    return Loaded(path, call)
+    return Loaded(path, functools.partial(_call, target))
 
 
 def _call(

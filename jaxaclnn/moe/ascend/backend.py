@@ -2,7 +2,7 @@
 
 from jaxaclnn.ascend import plugin
 from jaxaclnn.ascend.limits import outside
-from jaxaclnn.dispatch import Backend
+from jaxaclnn.dispatch import Backend, TileSize
 from jaxaclnn.dispatch.chips import Chip
 from jaxaclnn.moe.ascend import passes
 from jaxaclnn.moe.problem import FORWARD_FIELDS, Forward, Problem
@@ -46,4 +46,6 @@ FORWARD = Backend[Forward](
     plugin.HARDWARE,
     refusal=_refusal,
     default_refusal=_default_refusal,
+    tile_size=lambda _: TileSize(16, _PAGE_N, _PAGE_K),  # so that a sample keeps those sizes
+    rounding=1e-3,  # CANN's partial products are float16
 )

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from jaxaclnn.dispatch import Backend
 from jaxaclnn.ffi.cpu.kernels import Kernels
-from jaxaclnn.moe.cpu import check, passes
+from jaxaclnn.moe.cpu import passes
 from jaxaclnn.moe.problem import GRADIENT_FIELDS, Forward, WeightGradient
 
-KERNELS = Kernels("grouped_matmul", Path(__file__).parent, check.comparisons)
+KERNELS = Kernels("grouped_matmul", Path(__file__).parent)
 FORWARD = Backend[Forward](
     "cpu",
     lambda: functools.partial(passes.forward, KERNELS.loaded().call),

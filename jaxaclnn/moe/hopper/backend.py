@@ -2,10 +2,16 @@
 
 import jax.numpy as jnp
 
-from jaxaclnn.dispatch import Backend
+from jaxaclnn.dispatch import Backend, TileSize
 from jaxaclnn.dispatch.chips import Chip
 from jaxaclnn.moe.gpu.geometry import CHUNK, COMBINE_UNIT, HALFWORDS
-from jaxaclnn.moe.hopper.tiles import GpuGroupedMatmulTiles, default_tiles, tile_refusal
+from jaxaclnn.moe.hopper.tiles import (
+    SQUARE,
+    WARPGROUPS,
+    GpuGroupedMatmulTiles,
+    default_tiles,
+    tile_refusal,
+)
 from jaxaclnn.moe.problem import GRADIENT_FIELDS, Forward, Problem, RowSum, RowSums, WeightGradient
 from jaxaclnn.moe.weights import QuantizedWeights
 from jaxaclnn.pallas import hardware
@@ -60,6 +66,14 @@ def _size_refusal(rows: int, n: int) -> str | None:
     return None
 
 
+def _tile_size(tiles: GpuGroupedMatmulTiles) -> TileSize:
+    """The largest for any type of weights."""
+    rows, columns = max(tiles.rows, SQUARE), 4 * HALFWORDS
+    if tiles.split == "rows":
+        return TileSize(WARPGROUPS * rows, columns, tiles.stages * tiles.depth)
+    return TileSize(rows, WARPGROUPS * columns, tiles.stages * tiles.depth)
+
+
 def _forward() -> Forward:
     from jaxaclnn.moe.hopper.family import FAMILY
 
@@ -88,6 +102,7 @@ FORWARD = Backend(
     _refusal,
     tile_refusal=tile_refusal,
     exported_only_if_named=lambda _, problem: not isinstance(problem.weights, QuantizedWeights),
+    tile_size=_tile_size,
 )
 WEIGHT_GRADIENT = FORWARD.for_pass(_weight_gradient)
 ROW_SUMS = Backend(

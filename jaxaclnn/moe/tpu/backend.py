@@ -2,10 +2,11 @@
 
 import jax.numpy as jnp
 
-from jaxaclnn.dispatch import Backend
+from jaxaclnn.dispatch import Backend, TileSize
 from jaxaclnn.dispatch.chips import Chip
 from jaxaclnn.moe.problem import GRADIENT_FIELDS, Forward, Problem, WeightGradient
 from jaxaclnn.moe.tpu.tiles import (
+    COLUMNS,
     MOST_UNROLLED_GROUPS,
     TpuGroupedMatmulTiles,
     default_tiles,
@@ -32,9 +33,8 @@ def _refusal(chip: Chip, problem: Problem) -> str | None:
 
 
 def _default_refusal(chip: Chip, problem: Problem) -> str | None:
-    if isinstance(problem.weights, QuantizedWeights):
-        return None
-    return "the float kernels have only been interpreted, and not yet compiled; name them to try"
+    is_quantized = isinstance(problem.weights, QuantizedWeights)
+    return None if is_quantized else hardware.uncompiled_on_tpu(chip)
 
 
 def _weight_gradient() -> WeightGradient:
@@ -59,5 +59,8 @@ FORWARD = Backend(
     _refusal,
     _default_refusal,
     tile_refusal,
+    tile_size=lambda tiles: TileSize(tiles.block_rows, COLUMNS, 2 * tiles.depth),
 )
-WEIGHT_GRADIENT = FORWARD.for_pass(_weight_gradient)
+WEIGHT_GRADIENT = FORWARD.for_pass(
+    _weight_gradient, tile_size=lambda tiles: TileSize(tiles.block_rows, COLUMNS, COLUMNS)
+)

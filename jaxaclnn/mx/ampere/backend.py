@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from jaxaclnn.dispatch import Backend
+from jaxaclnn.dispatch import Backend, TileSize
 from jaxaclnn.mx.problem import FIELDS, Forward
 from jaxaclnn.pallas import hardware
 
@@ -21,5 +21,9 @@ def _forward() -> Forward:
 
 
 FORWARD = Backend(
-    load=_forward, honours=FIELDS, default_tiles=lambda *_: Settings(), **hardware.AS_AMPERE
+    load=_forward,
+    honours=FIELDS,
+    default_tiles=lambda *_: Settings(),
+    tile_size=lambda _: TileSize(columns=512, depth=64),
+    **hardware.AS_AMPERE,
 )

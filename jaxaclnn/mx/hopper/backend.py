@@ -1,7 +1,7 @@
 """The Hopper kernel, which takes every call."""
 
-from jaxaclnn.dispatch import Backend
-from jaxaclnn.mx.hopper.tiles import GpuMXTiles, default_tiles
+from jaxaclnn.dispatch import Backend, TileSize
+from jaxaclnn.mx.hopper.tiles import STEP, GpuMXTiles, default_tiles
 from jaxaclnn.mx.problem import FIELDS, Forward
 from jaxaclnn.pallas import hardware
 
@@ -12,4 +12,12 @@ def _forward() -> Forward:
     return forward
 
 
-FORWARD = Backend("pallas_gpu", _forward, FIELDS, hardware.HOPPER, GpuMXTiles, default_tiles)
+FORWARD = Backend(
+    "pallas_gpu",
+    _forward,
+    FIELDS,
+    hardware.HOPPER,
+    GpuMXTiles,
+    default_tiles,
+    tile_size=lambda tiles: TileSize(tiles.m, tiles.n, tiles.stages * STEP),
+)

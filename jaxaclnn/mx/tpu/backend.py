@@ -1,6 +1,6 @@
 """The TPU kernel, which takes every call."""
 
-from jaxaclnn.dispatch import Backend
+from jaxaclnn.dispatch import Backend, TileSize
 from jaxaclnn.mx.problem import FIELDS, Forward
 from jaxaclnn.mx.tpu.tiles import TpuMXTiles, default_tiles, tile_refusal
 from jaxaclnn.pallas import hardware
@@ -20,4 +20,5 @@ FORWARD = Backend(
     TpuMXTiles,
     default_tiles,
     tile_refusal=tile_refusal,
+    tile_size=lambda tiles: TileSize(tiles.m, tiles.n, tiles.k),
 )

@@ -128,10 +128,6 @@ def tpu_refusal(chip: Chip, problem: Problem, operands: Operands, paging: Paging
     return tpu_tile_refusal(TpuAttentionTiles((LANES, LANES)), chip, problem, operands, paging)
 
 
-def tpu_default_refusal(*_: object) -> str:
-    return "the kernel has only been interpreted, and not yet compiled; name it to try it"
-
-
 def tpu_tiles(
     chip: Chip, problem: Problem, operands: Operands, paging: Paging
 ) -> TpuAttentionTiles:
