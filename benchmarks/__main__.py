@@ -19,6 +19,7 @@ NAMES = (
     "exchange",
     "sharding",
     "startup",
+    "trials",
 )
 
 

@@ -1,10 +1,19 @@
 """Puts a back end in line for a trial, and watches the trials that are held."""
 
 import dataclasses
+import functools
+import threading
 
 import jax
 
+from jaxaclnn import TpuAttentionTiles
+from jaxaclnn.core.transforms import vary, varying_axes
+from jaxaclnn.dispatch import Hardware
 from jaxaclnn.dispatch.trials import admission, trial, verdicts
+from jaxaclnn.dispatch.trials.samples import shapes_of
+
+THIS_CPU = Hardware(("cpu",), lambda chip: chip.is_cpu)
+_interpreter = threading.Lock()
 
 
 def forget(patch):
@@ -20,6 +29,29 @@ def put_first(patch, module, name, backend):
         module, name, dataclasses.replace(registry, backends=(backend, *registry.backends))
     )
     jax.clear_caches()
+
+
+def stand_in(backend, plant=lambda run: run):
+    """Attention's `backend` for TPUs, with the CPU as its chip. `plant` wraps its pass."""
+
+    def interpreted(*arrays, **options):
+        kernel = jax.jit(functools.partial(backend.load(), **options))
+
+        def alone(*values):
+            with _interpreter:
+                return jax.device_get(kernel(*jax.device_get(values)))
+
+        # In a callback it has no effects, as a kernel on its chip has none.
+        results = jax.pure_callback(alone, jax.eval_shape(kernel, *shapes_of(arrays)), *arrays)
+        return vary(results, varying_axes(arrays))
+
+    return dataclasses.replace(
+        backend,
+        name="stand_in",
+        load=lambda: plant(interpreted),
+        hardware=THIS_CPU,
+        default_tiles=lambda *_: TpuAttentionTiles((128, 128), (128, 128), interpret=True),
+    )
 
 
 def watch(patch):

@@ -11,14 +11,22 @@ import ipaddress
 import os
 import socket
 import sys
+import tempfile
+import warnings
+from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
+import pytest
 from jax import P
+from jax.experimental import multihost_utils
 
 import jaxaclnn
+from jaxaclnn.dispatch.trials import hosts, verdicts, yardstick
 from tests import compat
 from tests.attention import oracle
+from tests.dispatch import trials
 from tests.support import assert_close
 
 PROCESSES, DEVICES_EACH, AXIS = 2, 2, "ranks"
@@ -85,19 +93,111 @@ def ring_attention(mesh):
         assert_local_parts_close(result, exact)
 
 
+def agreed_back_end(mesh, width, *, automatic=False):
+    """Whether attention has its kernel in the program, which both processes must have built."""
+    x = np.random.default_rng(0).standard_normal((8, 4, width), "f4")
+    heads = P(None, AXIS)
+
+    def attend(x):
+        return jaxaclnn.varlen_attention(x, x, x, [0, 3, 8])
+
+    function = (
+        attend if automatic else jax.shard_map(attend, mesh=mesh, in_specs=heads, out_specs=heads)
+    )
+    program = jax.jit(function).lower(spread(mesh, x, heads)).compile()
+    assert_local_parts_close(
+        program(spread(mesh, x, heads)), oracle.native(x, x, x, x, [0, 3, 8]).out
+    )
+    calls = np.int32(program.as_text().count("jaxaclnn_cpu"))
+    multihost_utils.assert_equal(calls, "the processes built different programs")
+    return "cpu" if calls else "xla"
+
+
+@contextlib.contextmanager
+def only_in_process(number):
+    """Gives a way to patch things, which does nothing in the other process."""
+    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(record=True) as heard:
+        trials.forget(patch)
+        yield (patch if jax.process_index() == number else mock.Mock()), heard
+
+
+def a_kernel_that_passes_everywhere_is_taken(mesh):
+    assert agreed_back_end(mesh, 8) == "cpu"
+
+
+def a_kernel_that_fails_on_one_host_is_taken_on_none(mesh):
+    """Also where XLA's partitioner has each device's share traced."""
+    for width, automatic in (9, False), (10, True):
+        with only_in_process(1) as (patch, heard):
+            patch.setattr(yardstick, "difference", lambda *_: "a planted fault")
+            assert agreed_back_end(mesh, width, automatic=automatic) == "xla"
+        (message,) = (str(x.message) for x in heard if "jaxaclnn" in str(x.message))
+        assert "a planted fault" in message
+        assert ("in process 1" in message) == (jax.process_index() == 0)
+
+
+def so_is_one_that_a_host_lacks(mesh):
+    with only_in_process(0) as (patch, _):
+        patch.setenv("JAXACLNN_DISABLE", "cpu")
+        assert agreed_back_end(mesh, 11) == "xla"
+
+
+def a_host_that_comes_too_late_follows_the_other(mesh):
+    x = jax.ShapeDtypeStruct((8, 1, 8), "f4")
+    attend = jax.shard_map(
+        lambda x: jaxaclnn.varlen_attention(x, x, x, [0, 8], is_causal=True),
+        mesh=mesh,
+        in_specs=P(),
+        out_specs=P(),
+    )
+    with only_in_process(0) as (patch, heard):
+        patch.setattr(hosts, "PATIENCE_SECONDS", 0.2)
+        for turn in range(PROCESSES):
+            if turn == jax.process_index():
+                assert "jaxaclnn_cpu" not in jax.jit(attend).lower(x).as_text()
+            multihost_utils.sync_global_devices(f"turn {turn}")
+    assert "process 1 did not trace the call" in str(heard[-1].message)
+
+
+def a_hosts_own_program_waits_for_nobody(mesh):
+    x = np.ones((9, 2, 8), "f4")
+
+    def attend(x):
+        return jaxaclnn.varlen_attention(x, x, x, [0, 9])
+
+    split = jax.shard_map(attend, in_specs=P(None, AXIS), out_specs=P(None, AXIS))
+    if jax.process_index() == 0:
+        assert "jaxaclnn_cpu" in jax.jit(attend).lower(x).as_text()
+        with jax.set_mesh(jax.sharding.Mesh(jax.local_devices(), (AXIS,))):
+            assert "jaxaclnn_cpu" in jax.jit(split).lower(x).as_text()
+        with jax.set_mesh(mesh):
+            assert (
+                jaxaclnn.explain(attend, jax.ShapeDtypeStruct(x.shape, x.dtype))[0].backend == "cpu"
+            )
+
+
 def only_loopback(mesh):
     """Last, so that it sees the sockets that the other checks opened."""
-    hosts = []
+    bound = []
     for descriptor in map(int, os.listdir("/dev/fd")):
         with contextlib.suppress(OSError):  # not a socket
             opened = socket.socket(fileno=descriptor)
             if opened.family in (socket.AF_INET, socket.AF_INET6):
-                hosts.append(opened.getsockname()[0].removeprefix("::ffff:"))
+                bound.append(opened.getsockname()[0].removeprefix("::ffff:"))
             opened.detach()
-    assert len(hosts) > 1 and all(ipaddress.ip_address(host).is_loopback for host in hosts), hosts
+    assert len(bound) > 1 and all(ipaddress.ip_address(host).is_loopback for host in bound), bound
 
 
-CHECKS = (expert_layer, ring_attention, only_loopback)
+CHECKS = (
+    expert_layer,
+    ring_attention,
+    a_kernel_that_passes_everywhere_is_taken,
+    a_kernel_that_fails_on_one_host_is_taken_on_none,
+    so_is_one_that_a_host_lacks,
+    a_hosts_own_program_waits_for_nobody,
+    a_host_that_comes_too_late_follows_the_other,
+    only_loopback,
+)
 
 
 def join(port, process_id):
@@ -120,9 +220,11 @@ def join(port, process_id):
 def main():
     join(*map(int, sys.argv[1:]))
     mesh = jax.sharding.Mesh(jax.devices(), (AXIS,))
-    for check in CHECKS:
-        check(mesh)
-        print(f"passed {check.__name__}", flush=True)
+    with tempfile.TemporaryDirectory() as own:  # as on hosts that share no disk
+        verdicts.cache_directory = lambda: Path(own)
+        for check in CHECKS:
+            check(mesh)
+            print(f"passed {check.__name__}", flush=True)
     jax.distributed.shutdown()
 
 

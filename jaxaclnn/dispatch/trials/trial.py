@@ -45,12 +45,12 @@ class Trial(NamedTuple):
         return f"{self.backend}, {self.registry}"
 
     def __str__(self) -> str:
-        """Its matrices, such as "query bfloat16[435, 8, 64]", and what is not at its default."""
+        """Its arrays, the matrices with their types, and what else is not at its default."""
         arrays = (
-            f"{jax.tree_util.keystr(path[1:], simple=True, separator='.')} "
-            f"{x.dtype}{list(x.shape)}".strip()
+            jax.tree_util.keystr(path[1:], simple=True, separator=".")
+            + f" {x.dtype}{list(x.shape)}" * (len(x.shape) > 1)
             for path, x in jax.tree.leaves_with_path(self.shapes)
-            if len(x.shape) > 1
+            if len(path) > 1
         )
         static = (
             f"{field.name}={value}"
@@ -60,8 +60,9 @@ class Trial(NamedTuple):
             if field.metadata.get("static")
             and (value := getattr(part, field.name)) != field.default
         )
+        options = (f"{name}={value}" for name, value in self.options.items() if value)
         tiles = [] if self.tiles is None else [repr(self.tiles)]
-        return ", ".join([*arrays, *static, *tiles, *["only compiled"] * self.only_compiles])
+        return ", ".join([*arrays, *static, *options, *tiles, *["only compiled"] * self.only_compiles])
 
 
 def hold(
