@@ -37,6 +37,11 @@ class Program(NamedTuple):
     takes_callbacks: bool = False  # Shardy will partition it in this process, for known devices
 
 
+def setting(name: str) -> Any:
+    """JAX gives its settings no types, and `jax.config.values` reads them all each time."""
+    return getattr(jax.config, name)
+
+
 def kernel_refusal() -> str | None:
     """Why this jax cannot trace the Pallas kernels, if it cannot."""
     needed = ".".join(map(str, _KERNELS_NEED))

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 
 import jax
 
+from jaxaclnn.core.compat import setting
 from jaxaclnn.dispatch.chips import Chip
 from jaxaclnn.dispatch.trials.samples import Sampler, TileSize
 
@@ -38,7 +39,7 @@ class Hardware:
 
     def device(self, chip: Chip) -> Any:
         """One of this process's of that kind, or None. The default device comes first."""
-        default = jax.config.values["jax_default_device"]
+        default = setting("jax_default_device")
         for platform in self.platforms:
             with contextlib.suppress(RuntimeError):
                 present = [

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jaxaclnn.core.compat import setting
 from jaxaclnn.core.sharding import meshes_of
 
 LANES = 128  # of a TPU's vector registers
@@ -177,6 +178,6 @@ def traced_for(operands: Any = ()) -> Chip:
     for mesh in meshes_of(operands):
         if mesh.abstract_device is not None:
             return Chip(mesh.abstract_device.device_kind)
-    default = jax.config.values["jax_default_device"]
+    default = setting("jax_default_device")
     device = default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]
     return Chip(device.device_kind)

@@ -5,10 +5,11 @@ import functools
 import threading
 
 import jax
+import pytest
 
-from jaxaclnn import TpuAttentionTiles
+from jaxaclnn import TpuAttentionTiles, explain
 from jaxaclnn.core.transforms import vary, varying_axes
-from jaxaclnn.dispatch import Hardware
+from jaxaclnn.dispatch import Hardware, chips
 from jaxaclnn.dispatch.trials import admission, trial, verdicts
 from jaxaclnn.dispatch.trials.samples import shapes_of
 
@@ -52,6 +53,16 @@ def stand_in(backend, plant=lambda run: run):
         hardware=THIS_CPU,
         default_tiles=lambda *_: TpuAttentionTiles((128, 128), (128, 128), interpret=True),
     )
+
+
+def due(function, chip):
+    """The trials that tracing `function()` would hold if this process had that chip."""
+    found = []
+    with pytest.MonkeyPatch.context() as patch, chips.assumed(chip):
+        patch.setattr(Hardware, "device", lambda *_: jax.devices("cpu")[0])
+        patch.setattr(verdicts, "verdict_on", lambda *x: found.append(x) or trial.Verdict())
+        explain(function)
+    return found
 
 
 def watch(patch):

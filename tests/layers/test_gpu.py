@@ -11,6 +11,10 @@ from hypothesis import strategies as st
 
 from jaxaclnn import expert_layer, gather_rows, quantize_int8
 from jaxaclnn.core import compat
+from jaxaclnn.dispatch import Hardware, chips
+from jaxaclnn.dispatch.trials import verdicts
+from jaxaclnn.dispatch.trials.trial import Verdict
+from jaxaclnn.layers import fused
 from tests.backends import assert_transforms_on, each_with_transformation, kernel_params
 from tests.layers.test_experts import formula, through_int8
 from tests.moe.harness import AMPERE_TILES, GPU_TILES
@@ -88,12 +92,27 @@ def test_a_gate_that_is_quantized_in_another_way_goes_step_by_step(backend, rng)
     assert not kernels_of(layer, *tokens, (gate, up), down)
 
 
+@pytest.mark.parametrize("failure", [None, "a planted fault"])
+def test_the_chain_has_a_verdict_of_its_own(failure, rng, no_verdicts, monkeypatch, recwarn):
+    def verdict_on(trial, registry):
+        return Verdict(failure if registry is fused.CHAIN else None)
+
+    monkeypatch.setattr(verdicts, "verdict_on", verdict_on)
+    monkeypatch.setattr(Hardware, "device", lambda *_: jax.devices()[0])
+    tokens, matrices, _ = draw_layer(rng, 512, 512)
+    with chips.assumed(chips.H100):
+        text = str(jax.make_jaxpr(expert_layer)(*tokens, *matrices))
+    assert "jaxaclnn_grouped_matmul" in text
+    assert ("jaxaclnn_swiglu_quantize" in text) == (failure is None)
+    assert any("expert layer failed" in str(x.message) for x in recwarn) == bool(failure)
+
+
 @on_gpu
 def test_calls_outside_jit_trace_the_quantized_layer_once(backend, rng, monkeypatch):
     from jaxaclnn.layers import gpu
 
     traces = []
-    monkeypatch.setattr(gpu, "routed", lambda plan, dtype, layer: traces.append(1) or layer.x)
+    monkeypatch.setattr(gpu, "routed", lambda family, layer, **_: traces.append(1) or layer.x)
     tokens, matrices, _ = draw_layer(rng, 544, 512)  # a width that no other test has
     for _ in range(2):
         expert_layer(*tokens, *matrices, implementation=backend)

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from jaxaclnn.core.compat import setting
 from jaxaclnn.core.export import symbolic_shapes
 from jaxaclnn.dispatch.backends import Backend, Registry
 from jaxaclnn.dispatch.chips import Chip
@@ -43,23 +44,23 @@ class Pending:
                 )
         return not refusal, refusal or "which passed its trial"
 
-    def trials(self, backend: Backend[Any], tiles: Any, shapes: tuple[Any, ...]) -> list[Trial]:
+    def _trials(self, backend: Backend[Any], tiles: Any, shapes: tuple[Any, ...]) -> list[Trial]:
         """Those that the call depends on; none if it is empty."""
-        hardware, sampler, settings = backend.hardware, self.registry.sampler, jax.config.values
+        hardware, sampler = backend.hardware, self.registry.sampler
         assert hardware is not None and sampler is not None
         is_empty = any(0 in x.shape for x in jax.tree.leaves(shapes))
         if is_empty or not (sample := sampler.shrink(backend.tile_size(tiles), *shapes)):
             return []
         own = Trial(
             *(self.registry.name, backend.name, self.chip, tiles, shapes, self.options),
-            x64=settings["jax_enable_x64"],
-            matmul_precision=settings["jax_default_matmul_precision"],
+            x64=setting("jax_enable_x64"),
+            matmul_precision=setting("jax_default_matmul_precision"),
         )
         small = own._replace(tiles=hardware.sample_tiles(tiles), shapes=sample)
         return [small, own._replace(only_compiles=True)][: 1 + hardware.compiles_each_shape]
 
     def _failure(self, backend: Backend[Any], tiles: Any, shapes: tuple[Any, ...]) -> str | None:
-        trials = self.trials(backend, tiles, shapes)
+        trials = self._trials(backend, tiles, shapes)
         for trial in trials:
             failure, stands = verdicts.verdict_on(trial, self.registry)
             if failure:

@@ -62,7 +62,9 @@ class Trial(NamedTuple):
         )
         options = (f"{name}={value}" for name, value in self.options.items() if value)
         tiles = [] if self.tiles is None else [repr(self.tiles)]
-        return ", ".join([*arrays, *static, *options, *tiles, *["only compiled"] * self.only_compiles])
+        return ", ".join(
+            [*arrays, *static, *options, *tiles, *["only compiled"] * self.only_compiles]
+        )
 
 
 def hold(

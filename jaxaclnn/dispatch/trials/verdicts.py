@@ -27,6 +27,7 @@ from jaxaclnn.dispatch.trials.trial import Trial, Verdict
 
 _ENDED = Verdict("an earlier process ended or hung in the middle of it")
 _POLL_SECONDS = 0.05
+_WITHOUT_KERNELS = frozenset({"__pycache__", "aclnn", "demo", "exchange", "selfcheck"})
 _known: dict[str, tuple[Trial, Verdict]] = {}
 _one_at_a_time = threading.Lock()  # so that a crash is laid on one kernel
 
@@ -150,13 +151,19 @@ def _folder() -> Path:
 @functools.cache
 def _version() -> str:
     """Of jax and of the package's source."""
-    parts = [compat.VERSIONS.encode()]
-    for folder, inner, files in os.walk(PACKAGE):
-        inner[:] = sorted(set(inner) - {"__pycache__"})
-        for name in sorted(name for name in files if name.endswith(".py")):
-            with open(f"{folder}/{name}", "rb", buffering=0) as file:
-                parts.append(file.read())
-    return _digest(b"".join(parts))
+    return _digest(b"".join([compat.VERSIONS.encode(), *_sources(str(PACKAGE))]))
+
+
+def _sources(folder: str) -> Iterator[bytes]:
+    """By the fewest system calls, since every process's first trace waits for all these files."""
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        if entry.name.endswith(".py"):
+            file = os.open(entry.path, os.O_RDONLY)
+            while content := os.read(file, 2**16):
+                yield content
+            os.close(file)
+        elif entry.name not in _WITHOUT_KERNELS and entry.is_dir():
+            yield from _sources(entry.path)
 
 
 def _digest(content: bytes) -> str:

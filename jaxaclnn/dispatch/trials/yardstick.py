@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxaclnn.core.compat import setting
+
 _FLOAT32_SUMS = 2.0**-17  # both sides round them, each in an order of its own
 _COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
     # The dots are library calls, so LLVM's optimizer would take longer than it saves.
@@ -19,7 +21,7 @@ _COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
 
 def compiler_options(*platforms: str) -> dict[str, Any]:
     """For the thread's default device, if it is of one of these platforms."""
-    platform = jax.config.values["jax_default_device"].platform
+    platform = setting("jax_default_device").platform
     return _COMPILER_OPTIONS[platform] if platform in platforms else {}
 
 
