@@ -33,6 +33,7 @@ nav:
       - notebooks/README.md
   - Hardware:
       - docs/backends.md
+      - docs/trials.md
       - docs/cpu.md
       - docs/ascend.md
       - docs/aclnn.md

@@ -89,14 +89,12 @@ def main(ask: Ask | None) -> None:
             detail = f"{max(seconds):.2f} s; {len(seconds)} in {sum(seconds):.2f} s"
             _against(name, max(seconds), _FIRST_SECONDS, detail)
 
-        timing.heading(
-            f"What a process's stored verdicts add to a trace, over {_STORED_SECONDS * 1e3:g} ms"
-        )
+        timing.heading(f"A process's slowest stored verdict, over {_STORED_SECONDS * 1e3:g} ms")
         for name, function, shapes in _calls():
             runs = [_seconds_in(admission.Pending, "admits", function, *shapes) for _ in range(7)]
-            added = statistics.median(map(sum, runs))
-            detail = f"{added * 1e3:.1f} ms for {len(runs[0])} passes"
-            _against(name, added, _STORED_SECONDS, detail)
+            slowest, total = (statistics.median(map(x, runs)) for x in (max, sum))
+            detail = f"{slowest * 1e3:.1f} ms; {len(runs[0])} in {total * 1e3:.1f} ms"
+            _against(name, slowest, _STORED_SECONDS, detail)
 
         timing.heading("Counts")
         _count_trials()

@@ -168,7 +168,7 @@ def test_a_back_end_takes_what_the_table_says(backend, monkeypatch):
     too_old = backend.startswith("pallas") and not compat.HAS_KERNELS
     for row in ROWS:
         cell = row[HEADER.index(backend)]
-        takes = {"yes": True, "if named": True, "no": False}[cell] and not too_old
+        takes = {"yes": True, "on the chip": True, "no": False}[cell] and not too_old
         for call in CALLS[row[1]]():
             assert chosen(call, backend) == (backend if takes else None), row
             if backend != "ascend":

@@ -17,7 +17,7 @@ from jaxaclnn.selfcheck.cases import Case, cases
 from jaxaclnn.selfcheck.races import Race, races
 from jaxaclnn.vendor import scale_pairs
 
-pytestmark = pytest.mark.extended
+pytestmark = [pytest.mark.extended, pytest.mark.usefixtures("no_verdicts")]
 
 
 def results(text):
@@ -107,9 +107,9 @@ def test_a_wrong_result_fails_the_command(standin, monkeypatch, capsys):
     monkeypatch.setattr(scale_pairs, "paired", lambda x: pairs(x).mT.reshape(pairs(x).shape))
     jax.clear_caches()
     assert main(["--only", "MX matmul"]) == 1
-    found = results(capsys.readouterr().out)
+    found = results(report := capsys.readouterr().out)
     assert [found["MX matmul", backend] for backend in ("xla", "ascend")] == ["ok", "MISMATCH"]
-    jax.clear_caches()
+    assert re.search(r"ascend, the MX matmul .*\| FAILED: result has", report)
 
 
 def test_verdicts():

@@ -67,8 +67,10 @@ def _shrink(
     size = max(tile.rows, tile.columns)
     third, sequences = size + size // 8 + 1, 3 if problem.is_padded_batch else 4
     tokens, longest = 3 * third, third if problem.is_padded_batch else 2 * third
-    key_heads = min(operands.key.shape[1], 2)
-    heads = key_heads * shrunk(operands.query.shape[1] // operands.key.shape[1], 4)
+    group = shrunk(operands.query.shape[1] // operands.key.shape[1], 4)
+    is_costly = operands.bias is not None and group > 2  # XLA reads a table entry by entry
+    key_heads = min(operands.key.shape[1], 1 if is_costly else 2)
+    heads = key_heads * group
 
     def unless_shared(x: Any, *shape: int) -> Any:
         sizes = () if x is None else zip(x.shape, shape, strict=True)

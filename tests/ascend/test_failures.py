@@ -12,9 +12,11 @@ import pytest
 
 from jaxaclnn import ascend, explain
 from jaxaclnn.ascend import build, plugin
+from jaxaclnn.dispatch.trials import trial
 from tests import compat
 from tests.ascend.harness import COMPILER, LIBRARIES, Standin, ascend_device, build_standin, forget
 from tests.ascend.programs import PROGRAMS, errors_of_each_step, mx_matmul
+from tests.dispatch import trials
 
 pytestmark = [pytest.mark.stand_in, pytest.mark.sampled]
 
@@ -80,7 +82,7 @@ def test_a_custom_build_takes_precedence(broken, cann, tmp_path):
     for name in ("libopapi.so", "libcust_opapi.so"):
         shutil.copy(cann / LIBRARIES[0], tmp_path / name)
     broken.setenv("JAXACLNN_CANN_LIBRARY_DIR", str(tmp_path))
-    assert plugin.refusal(plugin.MX_MATMUL) is None
+    assert (mx_matmul(ACC) == 71).all()
     assert Standin(tmp_path / "libcust_opapi.so").calls() == [MX]
     assert Standin(tmp_path / "libopapi.so").calls() == []
 
@@ -95,22 +97,25 @@ def test_packages_of_custom_operators_come_first_in_their_order(broken, cann, tm
     (tmp_path / "vendors/config.ini").write_bytes(b"load_priority=absent,second,first\r\n")
     listed = ":".join(map(str, packages))
     broken.setenv(variable, listed if "CUSTOM" in variable else str(tmp_path))
-    assert plugin.refusal(plugin.MX_MATMUL) is None
+    assert (mx_matmul(ACC) == 71).all()
     assert [Standin(library).calls() for library in libraries] == [[MX], []]
 
 
-@pytest.mark.parametrize("target", plugin.OPERATORS)
-def test_a_chip_that_has_the_symbol_but_cannot_run_it(broken, cann, target):
-    standin, planning = Standin(cann / LIBRARIES[0]), f"{plugin.OPERATORS[target]}GetWorkspaceSize"
-    reasons = []
-    for step in range(1, 40):
-        forget()
-        standin.fail_at(step)
-        reasons.append(plugin.refusal(target))
-        standin.fail_at(0)
-        if reasons[-1] is None or f"{planning} failed with status 561002" in reasons[-1]:
-            break
-    assert re.search(f"the probe failed: .*{planning} failed", reasons[-1] or ""), reasons
+def test_a_chip_that_has_the_symbol_but_cannot_run_it(standin, no_verdicts, monkeypatch):
+    """Each step fails in turn, up to the one that such a chip refuses."""
+    hold, reasons = trial.hold, []
+
+    def failing(*arguments):
+        standin.fail_at(len(reasons) + 1)
+        return hold(*arguments)
+
+    monkeypatch.setattr(trial, "hold", failing)
+    while not reasons or f"{MX}GetWorkspaceSize failed with status 561002" not in reasons[-1]:
+        shutil.rmtree(no_verdicts, ignore_errors=True)
+        trials.forget(monkeypatch)
+        with pytest.warns(RuntimeWarning, match="'ascend' kernel .* failed: it does not run"):
+            reasons.append(explain(mx_matmul, ACC, None)[0].reason)
+    assert (mx_matmul(ACC, None) == 71).all()
 
 
 def test_huaweis_plugin_is_recognised_and_the_probe_decides(cann, monkeypatch, ascend_cache):

@@ -29,7 +29,7 @@ def _shrink(
     tile: TileSize, problem: Problem, operands: Operands, paging: Paging
 ) -> tuple[Problem, Operands, Paging]:
     group = shrunk(operands.query.shape[1] // operands.key.shape[1], 16)
-    key_heads = shrunk(operands.key.shape[1], _HEADS_UNIT)
+    key_heads = min(operands.key.shape[1], _HEADS_UNIT + operands.key.shape[1] % _HEADS_UNIT)
     heads, tokens = group * key_heads, tile.rows // group + 9
     size = shrunk(paging.page_size, tile.columns)
     most = max(ceil_div(2 * tile.columns + 9, size), ceil_div(tokens, size) + 1)

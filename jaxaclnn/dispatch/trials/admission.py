@@ -32,7 +32,7 @@ class Pending:
         """With the reason. A `refusal` comes here too, since other hosts may have none."""
         assert backend.hardware is not None
         if backend.hardware.device(self.chip) is None or symbolic_shapes(self.arrays):
-            return not refusal, refusal or "with no trial, as the program is for another process"
+            return not refusal, refusal or "with no trial, as the program is to run elsewhere"
         shapes = shapes_of(self.arrays)
         refusal = refusal or self._failure(backend, tiles, shapes)
         if len(voters := hosts.voters(self.arrays)) > 1:
