@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 from jaxaclnn.core import compat
 from jaxaclnn.dispatch.trials import verdicts
+from jaxaclnn.dispatch.trials.trial import Verdict
 from tests import sampling
 from tests.ascend import harness as ascend
 from tests.dispatch import trials
@@ -39,6 +40,7 @@ def pytest_addoption(parser):
         help="usual: a sample of the slow kinds; thin: of the others too; all: every test",
     )
     parser.addoption("--seed", help="decides the samples; by default, the last commit's files do")
+    parser.addoption("--trials", action="store_true", help="hold every trial, in a sample too")
     parser.addoption("--libtpu", action="store_true", help="compile for TPUs, and not only lower")
 
 
@@ -75,9 +77,12 @@ def _can_run(item):
     return kind not in ("interpreter", "ascend") or jax.default_backend() == "cpu"
 
 
+def _in_full(config):
+    return config.option.sample == "all" or jax.default_backend() != "cpu"
+
+
 def _is_optimized(item):
-    in_full = item.config.option.sample == "all" or jax.default_backend() != "cpu"
-    return in_full or bool(item.get_closest_marker("optimized"))
+    return _in_full(item.config) or bool(item.get_closest_marker("optimized"))
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -129,6 +134,20 @@ def standin(cann, ascend_cache):
 def _on_ascend_if_marked(request):
     if stand_in_of(request.node) == "ascend":
         request.getfixturevalue("standin")
+
+
+@pytest.fixture
+def passed_trials(monkeypatch):
+    """Every kernel is taken as if it had passed."""
+    monkeypatch.setattr(verdicts, "verdict_on", lambda *_: Verdict())
+
+
+@pytest.fixture(autouse=True)
+def _few_trials_in_a_sample(request):
+    """Nearly every test has variants of its own, and the trials have their own tests."""
+    wanted = _in_full(request.config) or request.config.option.trials
+    if not wanted and "no_verdicts" not in request.fixturenames:
+        request.getfixturevalue("passed_trials")
 
 
 @pytest.fixture

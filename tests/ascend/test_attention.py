@@ -22,7 +22,7 @@ MASKS = np.random.default_rng(0).random((4, 4, 10, 11)) < 0.7
 
 
 @pytest.mark.sampled
-def test_self_attention_is_one_call_in_the_masks_own_mode(standin):
+def test_self_attention_is_one_call_in_the_masks_own_mode(standin, passed_trials):
     masks = {
         "none": {},
         "2": {"is_causal": True},

@@ -68,7 +68,7 @@ def test_without_jit_it_raises_too(untouched):
         mx_matmul(ACC)
 
 
-def test_a_device_is_not_enough_if_the_program_is_for_another(cann, ascend_cache):
+def test_a_device_is_not_enough_if_the_program_is_for_another(cann, ascend_cache, passed_trials):
     with ascend_device(cann, ascend_cache, lowers_for="cpu", world="both"):
         default = jax.jit(functools.partial(mx_matmul, implementation=None)).trace(ACC)
         assert not targets_in(default.lower().as_text())
@@ -101,7 +101,7 @@ def test_the_default_is_cann_within_its_limits(standin, name):
         assert got[0].tolist() == [{"grouped_matmul": 2048, "mx_matmul": 71}[name]] * got.shape[1]
 
 
-def test_the_first_probe_may_come_in_the_middle_of_a_shard_map(cann, ascend_cache):
+def test_the_first_probe_may_come_in_the_middle_of_a_shard_map(cann, ascend_cache, no_verdicts):
     forget()
     mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,))
     split = jax.shard_map(

@@ -1,5 +1,7 @@
 """Calls that between them use every field of every description. Each only traces."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -42,9 +44,8 @@ def traced_window():
     return jax.eval_shape(lambda size: native(local_window_size=size)(), 5)
 
 
-def padded(**options):
-    function = lambda *x: jaxaclnn.dot_product_attention(*x, **options)  # noqa: E731
-    return both_passes(function, *qkv(rows=(2, 600)))
+def padded(function=jaxaclnn.dot_product_attention, **options):
+    return both_passes(functools.partial(function, **options), *qkv(rows=(2, 600)))
 
 
 def vendor(mode=0, keys=(500, T), shift=None, **options):
@@ -135,6 +136,10 @@ CALLS = {
     "bias": ("cpu", lambda: native(None, {"bias": Shape((1, 2, 1, 700), F32)})),
     "segments": ("cpu ascend tpu", lambda: padded(segment_ids=np.zeros((2, 600), "i4"))),
     "lengths": ("cpu ascend", lambda: padded(key_value_seq_lengths=[5, 6], is_causal=True)),
+    "lengths and sinks": (
+        "cpu ascend tpu",
+        lambda: padded(jaxaclnn.flax_attention, lengths=[5, 6], sinks=[1.0, 2.0]),
+    ),
     "ring": ("cpu tpu", lambda: ring),
     "packed mask": ("cpu ascend", lambda: vendor(1, atten_mask=np.ones((T, T), "u1"))),
     "drop mask": ("cpu ascend", lambda: vendor(4, pre_tokens=9, next_tokens=0, **DROPPED)),

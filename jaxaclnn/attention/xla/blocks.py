@@ -69,7 +69,10 @@ def online_softmax(
         state = state._replace(out=state.out * normaliser[..., None])
         return jax.tree.map(lambda old, new: rows.write(old, new.swapaxes(0, 1)), result, state)
 
-    empty = softmax.before_any_key(zeros((total, heads, width), buffer_type(query.dtype)), None)
+    # No tile reaches the rows past a sequence's length, where the kernels leave the sink.
+    unvisited = None if problem.lengths is None else softmax.sinks_of_rows(problem, operands, total)
+    out = zeros((total, heads, width), buffer_type(query.dtype))
+    empty = softmax.before_any_key(out, None if unvisited is None else unvisited.T)
     result = for_each_row_tile(problem, total, tiles, row_tile, empty)
     return result._replace(out=result.out.astype(query.dtype))
 
