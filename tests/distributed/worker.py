@@ -155,6 +155,10 @@ def a_host_that_comes_too_late_follows_the_other(mesh):
         for turn in range(PROCESSES):
             if turn == jax.process_index():
                 assert "jaxaclnn_cpu" not in jax.jit(attend).lower(x).as_text()
+                patch.setattr(hosts, "PATIENCE_SECONDS", 9999)  # nobody is waited for twice
+                assert (
+                    "jaxaclnn_cpu" not in jax.jit(attend).lower(x.update(shape=(9, 1, 8))).as_text()
+                )
             multihost_utils.sync_global_devices(f"turn {turn}")
     assert "process 1 did not trace the call" in str(heard[-1].message)
 
