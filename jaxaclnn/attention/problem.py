@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jaxaclnn.core.transforms import STATIC
 from jaxaclnn.dispatch.backends import called
@@ -88,6 +89,8 @@ class Problem:
     origins: Origins | None = None
     # Whether `row_max` and `row_sum` get merged, or go to the caller, before the backward pass.
     shares_statistics: bool = field(default=False, metadata=STATIC)
+    # Whether the output and the gradients get summed with other calls', and so stay in float32.
+    is_partial: bool = field(default=False, metadata=STATIC)
     # All sequences have as many rows and keys as the first, so that a mesh can split them evenly.
     is_padded_batch: bool = field(default=False, metadata=STATIC)
 
@@ -111,10 +114,16 @@ class Result(NamedTuple):
     row_sum: jax.Array  # float32 [Tq, N]: of exp(score - row_max), before dropout
 
 
-def result_shapes(operands: Operands) -> Result:
+def result_type(problem: Problem, operands: Operands) -> DTypeLike:
+    """Of the output, and of the gradients of query, key and value."""
+    return jnp.float32 if problem.is_partial else operands.query.dtype
+
+
+def result_shapes(operands: Operands, dtype: DTypeLike | None = None) -> Result:
     """A `ShapeDtypeStruct` for each part of the forward pass's result."""
     rows = jax.ShapeDtypeStruct(operands.query.shape[:2], jnp.float32)
-    out = jax.ShapeDtypeStruct((*rows.shape, operands.value.shape[2]), operands.query.dtype)
+    shape = *rows.shape, operands.value.shape[2]
+    out = jax.ShapeDtypeStruct(shape, operands.query.dtype if dtype is None else dtype)
     return Result._make((out, rows, rows))
 
 
@@ -133,7 +142,8 @@ KEYED_DROPOUT = frozenset(
 TABLES = frozenset(
     {"mask", "mask_layout", "mask_hides", "bias", "bias_layout", "bias_scale", "keep_bits"}
 )
-ALL_BUT_TABLES = PLAIN | RANGES | ALIBI | KEYED_DROPOUT | {"softcap", "sinks", "origins"}
+RING = frozenset({"origins", "is_partial"})
+ALL_BUT_TABLES = PLAIN | RANGES | ALIBI | KEYED_DROPOUT | RING | {"softcap", "sinks"}
 
 
 class Forward(Protocol):

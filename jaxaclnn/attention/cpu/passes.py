@@ -11,13 +11,14 @@ from jax import ShapeDtypeStruct
 from jaxaclnn.attention.formula import dropout
 from jaxaclnn.attention.formula.ranges import key_ranges
 from jaxaclnn.attention.kernels import vectors
-from jaxaclnn.attention.problem import Layout, Operands, Problem, Result, result_shapes
+from jaxaclnn.attention.problem import Layout, Operands, Problem, Result, result_shapes, result_type
 from jaxaclnn.ffi.cpu.kernels import Call
 
 
 def forward(call: Call, problem: Problem, operands: Operands, tiles: None) -> Result:
     inputs = _inputs(problem, operands) | {"sinks": operands.sinks}
-    return Result(**call("forward", inputs, result_shapes(operands)._asdict(), options(problem)))
+    outputs = result_shapes(operands, result_type(problem, operands))._asdict()
+    return Result(**call("forward", inputs, outputs, options(problem)))
 
 
 def backward(
@@ -31,8 +32,9 @@ def backward(
     tiles: None,
 ) -> Operands:
     factors = {name: getattr(operands, name) for name in ("query", "key", "value")}
-    outputs = {f"d_{name}": ShapeDtypeStruct(x.shape, x.dtype) for name, x in factors.items()}
-    if operands.key.dtype != jnp.float32:  # touched only where a sequence takes several jobs
+    dtype = result_type(problem, operands)
+    outputs = {f"d_{name}": ShapeDtypeStruct(x.shape, dtype) for name, x in factors.items()}
+    if dtype != jnp.float32:  # touched only where a sequence takes several jobs
         for name in ("key", "value"):
             outputs[f"{name}_sums"] = ShapeDtypeStruct(factors[name].shape, jnp.float32)
     if "bias" in wanted and operands.bias is not None:
