@@ -72,9 +72,12 @@ class Problem:
     prefix: jax.Array | None = None  # [B]: these first keys are visible to every row
     mask: jax.Array | None = field(default=None, metadata=called("dense mask"))
     mask_layout: Layout = field(default="padded", metadata=STATIC)
+    # Traced lengths choose the form: if this scalar is true, a "packed" mask is read as "padded".
+    mask_at_corner: jax.Array | None = None
     mask_hides: bool = field(default=False, metadata=STATIC)  # what a nonzero entry does
     softcap: float | None = field(default=None, metadata=STATIC)
     bias_layout: Layout = field(default="padded", metadata=STATIC)
+    bias_per_key: jax.Array | None = None  # likewise, a "ragged" bias as "per_key"
     bias_scale: float = field(default=1.0, metadata=STATIC)
     alibi_shift: jax.Array | None = None  # [B]: the distance is |i + shift - j|
     alibi_root: bool = field(default=False, metadata=STATIC)
@@ -141,6 +144,7 @@ KEYED_DROPOUT = frozenset(
 )
 TABLES = frozenset(
     {"mask", "mask_layout", "mask_hides", "bias", "bias_layout", "bias_scale", "keep_bits"}
+    | {"mask_at_corner", "bias_per_key"}
 )
 RING = frozenset({"origins", "is_partial"})
 ALL_BUT_TABLES = PLAIN | RANGES | ALIBI | KEYED_DROPOUT | RING | {"softcap", "sinks"}

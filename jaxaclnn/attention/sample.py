@@ -167,6 +167,8 @@ def _draw(
         cut_sequence=filled(problem.cut_sequence, (len(keys) - 1) * problem.band.bottom_right),
         prefix=filled(problem.prefix, keys // 3),
         mask=filled(problem.mask, uniform(rng, problem.mask) < 0.5),
+        mask_at_corner=filled(problem.mask_at_corner, padded),
+        bias_per_key=filled(problem.bias_per_key, padded),
         alibi_shift=filled(problem.alibi_shift, keys - queries + first_row - first_key),
         dropout_seed=random(rng, problem.dropout_seed),
         head_offset=filled(problem.head_offset, 3),

@@ -59,7 +59,9 @@ def _inputs(problem: Problem, operands: Operands) -> dict[str, jax.Array | None]
         "key_offsets": problem.key_offsets,
         "key_words": vectors.key_words(problem, len(operands.key)),
         "mask": problem.mask,
+        "mask_at_corner": problem.mask_at_corner,
         "bias": operands.bias,
+        "bias_per_key": problem.bias_per_key,
         "keep_bits": problem.keep_bits,
     }
 

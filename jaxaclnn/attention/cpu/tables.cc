@@ -2,12 +2,23 @@
 
 namespace jaxaclnn {
 
+static bool IsSet(const Array& flag) { return flag && *flag.as<uint8_t>(); }
+
+Layout MaskLayout(const Call& call) {
+  return IsSet(call.array("mask_at_corner")) ? Layout::kCorner : Layout(call.option("mask_layout"));
+}
+
+Layout BiasLayout(const Call& call) {
+  return IsSet(call.array("bias_per_key")) ? Layout::kPerKey : Layout(call.option("bias_layout"));
+}
+
 TableRow Table::Locate(const Rows& rows, int64_t row) const {
   const Sequence& sequence = *rows.job->sequence;
   const int64_t heads = rows.problem.heads, head = rows.head[row], i = rows.position[row];
   const std::vector<int64_t>& shape = array_.shape;
   const int64_t length = shape.back() * (kind_ == Kind::kBits ? 8 : 1);
   auto along = [&](int axis, int64_t at) { return std::clamp<int64_t>(at, 0, shape[axis] - 1); };
+  if (layout_ == Layout::kCorner) return {along(0, i) * length, 0, length};
   if (layout_ == Layout::kPacked) {
     return {along(0, sequence.first_query + i) * length, sequence.first_key, length};
   }

@@ -6,7 +6,12 @@
 
 namespace jaxaclnn {
 
-enum class Layout { kPadded, kPacked, kPerKey, kRagged, kDiagonal };  // as in problem.py
+// As in problem.py, and then a matrix in which every sequence starts at the top left.
+enum class Layout { kPadded, kPacked, kPerKey, kRagged, kDiagonal, kCorner };
+
+// The forms that a call's tables have with its lengths.
+Layout MaskLayout(const Call& call);
+Layout BiasLayout(const Call& call);
 
 // One row's entries. A key beyond the table gets the nearest.
 struct TableRow {

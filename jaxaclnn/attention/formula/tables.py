@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxaclnn.attention.problem import Layout, Pairs, Problem, extent
+from jaxaclnn.attention.problem import Extent, Layout, Pairs, Problem, extent
 
 
 def locate(problem: Problem, layout: Layout, table: jax.Array, pairs: Pairs) -> list[jax.Array]:
@@ -14,13 +14,16 @@ def locate(problem: Problem, layout: Layout, table: jax.Array, pairs: Pairs) -> 
     if layout == "padded":  # [B, N, Sq, Skv]
         index = [sequence, head, i, j]
     elif layout == "packed":  # [Tq, Tkv]
-        index = [sizes.first_query + i, sizes.first_key + j]
-    elif layout == "per_key":  # each sequence's [N, Skv], end to end
-        index = [heads * sizes.first_key + head * sizes.keys + j]
+        first = sizes.first_query, sizes.first_key
+        row, key = (_unless(problem.mask_at_corner, x, 0) for x in first)
+        index = [row + i, key + j]
+    elif layout == "per_key":
+        index = [_per_key(sizes, pairs)]
     elif layout == "ragged":  # each sequence's [N, Sq, Skv], end to end
         areas = jnp.diff(problem.query_offsets) * jnp.diff(problem.key_offsets)
         earlier = _sum_of_earlier(areas)[sequence]
-        index = [heads * earlier + (head * sizes.queries + i) * sizes.keys + j]
+        own = heads * earlier + (head * sizes.queries + i) * sizes.keys + j
+        index = [_unless(problem.bias_per_key, own, _per_key(sizes, pairs))]
     else:  # the last rows of a square [B, N, W, W]; earlier rows slide down their diagonals
         row = i - (table.shape[3] - table.shape[2])
         index = [sequence, head, jnp.maximum(row, 0), j - jnp.minimum(row, 0)]
@@ -29,6 +32,15 @@ def locate(problem: Problem, layout: Layout, table: jax.Array, pairs: Pairs) -> 
         shared if size == 1 else shared + jnp.clip(place, 0, size - 1)
         for place, size in zip(index, table.shape, strict=True)
     ]
+
+
+def _per_key(sizes: Extent, pairs: Pairs) -> jax.Array:
+    """The index into each sequence's [N, Skv], end to end."""
+    return pairs.head.size * sizes.first_key + pairs.head * sizes.keys + pairs.j
+
+
+def _unless(flag: jax.Array | None, usual: jax.Array, other: jax.Array | int) -> jax.Array:
+    return usual if flag is None else jnp.where(flag, other, usual)
 
 
 def read(problem: Problem, layout: Layout, table: jax.Array, pairs: Pairs) -> jax.Array:
@@ -47,6 +59,9 @@ def accumulate(
     index = jnp.broadcast_arrays(*locate(problem, layout, table, pairs))
     shared_axes = [axis for axis in range(3) if index[0].shape[axis] == 1]
     values = values.sum(shared_axes, keepdims=True)
+    if problem.bias_per_key is not None:  # if it is true, the rows share their entries
+        in_first_row = jnp.zeros_like(values).at[:, 0].set(values.sum(1))
+        values = jnp.where(problem.bias_per_key, in_first_row, values)
     if layout != "diagonal":
         return table.at[tuple(index)].add(values, wrap_negative_indices=False)
 
