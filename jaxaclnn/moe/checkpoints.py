@@ -28,6 +28,7 @@ class _Matrix(NamedTuple):
     scale: np.ndarray  # [G, n]
     zero: Any = 0
     group_index: np.ndarray | None = None  # [k], if the checkpoint names each row's group
+    compensation: np.ndarray | None = None  # [n, parts], which sum to CANN's bias
 
 
 def from_compressed_tensors(experts: Experts, *, group_size: int | None = None) -> Int4Weights:
@@ -43,6 +44,8 @@ def from_compressed_tensors(experts: Experts, *, group_size: int | None = None) 
     """
 
     def read(tensors: _Tensors) -> _Matrix:
+        other = _other_compressed_format(tensors)
+        require(not other, "experts", other, 'the "pack-quantized" format of 4-bit integers')
         n, k = map(int, tensors.integers("weight_shape", n_and_k=2))
         words = tensors.words("weight_packed", n=n, k_over_8=ceil_div(k, 8))
         if tensors.take("weight_scale").shape == (1,):
@@ -61,7 +64,7 @@ def from_compressed_tensors(experts: Experts, *, group_size: int | None = None) 
 def from_gptq(
     experts: Experts,
     *,
-    checkpoint_format: Literal["gptq", "gptq_v2"] = "gptq",
+    checkpoint_format: Literal["gptq", "gptq_v2"] | None = None,
     group_size: int | None = None,
 ) -> Int4Weights:
     """Reads 4-bit GPTQ weights. Those quantized in activation order (`desc_act`) are refused.
@@ -70,10 +73,17 @@ def from_gptq(
 
     Args:
         experts: for each, `qweight`, `qzeros` and `scales`, and if present `g_idx`.
-        checkpoint_format: from the checkpoint's configuration. "gptq" stores each zero point
-            less 1 and "gptq_v2" does not; the tensors cannot tell which.
+        checkpoint_format: required. The configuration's `checkpoint_format` or `format`, and
+            "gptq" if it has neither. "gptq" stores each zero point less 1 and "gptq_v2" does not;
+            the tensors cannot tell which.
         group_size: as in `from_compressed_tensors`.
     """
+    if checkpoint_format is None:
+        raise missing(
+            "checkpoint_format",
+            "'gptq' or 'gptq_v2', whose zero points are a step apart: the quantization "
+            "configuration's checkpoint_format or format, and 'gptq' only if it has neither",
+        )
     arguments.one_of("checkpoint_format", checkpoint_format, ("gptq", "gptq_v2"))
 
     def read(tensors: _Tensors) -> _Matrix:
@@ -121,8 +131,8 @@ def from_vllm_ascend(experts: Experts, *, group_size: int | None = None) -> Int4
 
     Args:
         experts: for each, `weight` and `weight_scale`, and if grouped `weight_scale_second`.
-            `weight_offset` and `weight_offset_second` must be zeros. `scale_bias` is left out:
-            it is the compensation bias, which `aclnn.compensation_bias` computes again.
+            `weight_offset` and `weight_offset_second` must be zeros. `scale_bias` must be zeros
+            or sum to the compensation bias, which `aclnn.compensation_bias` computes again.
         group_size: as in `from_compressed_tensors`.
     """
 
@@ -134,15 +144,16 @@ def from_vllm_ascend(experts: Experts, *, group_size: int | None = None) -> Int4
         if stored.shape[1] < n:
             stored = np.stack([(stored << 4) >> 4, stored >> 4], -1).reshape(-1, n)
         narrow = ((stored >= -8) & (stored <= 7)).all()
-        require(narrow, "weight", "values beyond -8..7", "4 bits; use Int8Weights for 8")
+        require(narrow, "weight", "values beyond -8..7", "a checkpoint of 4-bit weights")
         if "weight_scale_second" in tensors.given:
             second = tensors.floats("weight_scale_second", n=n, groups=None).T
             scale = (scale * second).astype(np.float16).astype(np.float32)  # as its loader rounds
         for name in ("weight_offset", "weight_offset_second"):
             if name in tensors.given:
                 require(not tensors.take(name).any(), name, "nonzero offsets", "symmetric weights")
-        tensors.unread.discard("scale_bias")
-        return _Matrix(stored, scale)
+        has_bias = "scale_bias" in tensors.given
+        bias = tensors.floats("scale_bias", n=n, parts=None) if has_bias else None
+        return _Matrix(stored, scale, compensation=bias)
 
     return _convert(experts, read, group_size)
 
@@ -186,6 +197,15 @@ class _Tensors:
         return None if index is None or (index == -1).all() else index  # -1 means unset
 
 
+def _other_compressed_format(tensors: _Tensors) -> str | None:
+    if {"weight_global_scale", "weight_scale_2"} & set(tensors.given):
+        return "NVFP4 weights, which have a global scale"
+    if "weight_packed" in tensors.given:
+        floats = tensors.take("weight_packed").dtype == np.uint8
+        return "4-bit floats (MXFP4 or NVFP4), packed in bytes" if floats else None
+    return "unpacked weights (FP8, int8 or floats)" if "weight" in tensors.given else None
+
+
 def _nibbles(words: np.ndarray) -> np.ndarray:
     """[rows, c] words as [rows, 8c] values in 0..15, lowest bits first."""
     octets = np.ascontiguousarray(words, words.dtype.newbyteorder("<")).view(np.uint8)
@@ -199,11 +219,13 @@ def _convert(experts: Any, read: Callable[[_Tensors], _Matrix], group_size: Any)
         tensors = _Tensors(given)
         matrix = read(tensors)
         if "bias" in tensors.unread:  # packers add one of zeros to layers that had none
-            expected = "zeros or none, since the weights cannot hold a bias"
+            advice = "move it to expert_layer's up_bias or down_bias, or add it to the product"
+            expected = f"zeros, since the weights cannot hold a bias: {advice}"
             require(not tensors.take("bias").any(), "experts", "a nonzero bias", expected)
-        known = "only this format's weight tensors; any other would be lost"
+        known = "a checkpoint with only this format's tensors; dropping others may change results"
         require(not tensors.unread, "experts", sorted(tensors.unread), known)
         _require_equal_groups(matrix, group_size)
+        _require_plain_compensation(matrix)
         shapes.add((len(matrix.integers), *matrix.scale.shape))
         require(len(shapes) == 1, "experts", f"(k, groups, n) of {sorted(shapes)}", "one shape")
         words.append(int4.pack(jnp.asarray(matrix.integers)))
@@ -223,7 +245,8 @@ def _require_equal_groups(matrix: _Matrix, group_size: Any) -> None:
             (matrix.group_index == np.arange(k) // size).all(),
             "experts",
             "a g_idx that is not equal runs of rows",
-            "none: activation order (desc_act) would need each expert's input permuted",
+            "a checkpoint made without activation order (desc_act), which would need each "
+            "expert's input permuted; these weights are wrong without their g_idx",
         )
     if group_size is not None:
         stated = arguments.static_int("group_size", group_size, -1)  # -1 is one group in all
@@ -231,3 +254,16 @@ def _require_equal_groups(matrix: _Matrix, group_size: Any) -> None:
         require(agrees, "group_size", f"{stated} for {got}", equal)
     elif groups > 1 and matrix.group_index is None and size & (size - 1):
         raise missing("group_size", f"the checkpoint's, since {got} may hide a short last one")
+
+
+def _require_plain_compensation(matrix: _Matrix) -> None:
+    """CANN adds the stored bias literally, so any other than the weights' own changes results."""
+    if matrix.compensation is None or not matrix.compensation.any():  # zeros are a placeholder
+        return
+    groups = matrix.integers.reshape(len(matrix.scale), -1, matrix.scale.shape[1])
+    own = 8 * (groups.sum(1) * matrix.scale).sum(0)
+    # It may have been summed from bfloat16 weights, each rounded twice, and our scales to float16.
+    slack = 8 * (np.abs(groups).sum(1) * (np.abs(matrix.scale) * 2.0**-7 + 2.0**-24)).sum(0)
+    error = np.abs(matrix.compensation.sum(1) - own)
+    expected = "8 times each column's sum of weights; is a scale missing, or another matrix's?"
+    require(not (error > slack).any(), "scale_bias", f"sums up to {error.max():.3g} off", expected)

@@ -1,5 +1,9 @@
 """The converters, against packers written from each format's description."""
 
+import contextlib
+import functools
+
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -34,7 +38,9 @@ def draw(rng, layout, k=48, n=16, groups=3):
         z[:], first = 8, rng.random((n, 1), "f4")
         weight = pack(u - 8).view("i1").T if layout == "ascend_packed" else (u - 8).astype("i1").T
         tensors = {"weight": weight, "weight_scale": first, "weight_scale_second": scale.T}
-        tensors |= {"weight_offset": 0 * first, "scale_bias": np.ones((n, 16))}
+        widened = ((u - 8) * per_row(first.T * scale, k)).astype(jnp.bfloat16).astype("f4")
+        parts = 8 * widened.T.reshape(n, 16, -1).sum(2)
+        tensors |= {"weight_offset": 0 * first, "scale_bias": parts}
         scale = (first.T * scale).astype("f2")
     return tensors, (u - per_row(z, k)) * per_row(scale, k)
 
@@ -42,8 +48,8 @@ def draw(rng, layout, k=48, n=16, groups=3):
 CONVERTERS = {
     "compressed": from_compressed_tensors,
     "compressed_asymmetric": from_compressed_tensors,
-    "gptq": from_gptq,
-    "gptq_v2": lambda experts: from_gptq(experts, checkpoint_format="gptq_v2"),
+    "gptq": functools.partial(from_gptq, checkpoint_format="gptq"),
+    "gptq_v2": functools.partial(from_gptq, checkpoint_format="gptq_v2"),
     "awq": from_awq,
     "ascend_packed": from_vllm_ascend,
     "ascend_bytes": from_vllm_ascend,
@@ -62,8 +68,53 @@ def test_real_weights_survive(layout, groups, rng):
 
 def test_a_gptq_zero_point_of_0_borrows_from_its_neighbour():
     words = {"qweight": np.full((1, 8), 0x88888888, "u4"), "qzeros": np.int32([[0x7777776F]])}
-    weights = from_gptq([words | {"scales": np.ones((1, 8), "f2")}])
+    weights = CONVERTERS["gptq"]([words | {"scales": np.ones((1, 8), "f2")}])
     assert weights.dequantize().tolist() == [[[8] + [0] * 7] * 8]
+
+
+@pytest.mark.parametrize("word", [0x88888888, 0x77777777, 0x12345678])
+def test_gptqs_convention_is_never_guessed(word, rng):
+    tensors = draw(rng, "gptq")[0] | {"qzeros": np.full((3, 2), word, "u4")}
+    with refused("checkpoint_format", 161001):
+        from_gptq([tensors])
+    with refused("checkpoint_format"):
+        from_gptq([tensors], checkpoint_format="marlin")
+
+
+@pytest.mark.parametrize("layout", CONVERTERS)
+def test_no_tensor_or_argument_is_passed_over(layout, rng):
+    convert, tensors = CONVERTERS[layout], draw(rng, layout)[0] | {"bias": np.zeros(16)}
+    before = convert([tensors]).dequantize()
+    for name in (*tensors, "unknown"):
+        changed = tensors | {name: np.asarray(tensors.get(name, 0)) + 9}
+        with contextlib.suppress(jaxaclnn.AclnnError):
+            assert (convert([tensors, changed]).dequantize()[1:] != before).any(), name
+    with refused("group_size"):
+        convert([tensors], group_size=8)
+
+
+def test_a_scale_bias_of_zeros_is_a_placeholder_and_tiny_scales_keep_theirs(rng):
+    tensors, real = draw(rng, "ascend_packed")
+    zeros = tensors | {"scale_bias": np.zeros((16, 1))}
+    assert_close(from_vllm_ascend([zeros]).dequantize(), [real], 1e-7)
+    from_vllm_ascend([tensors | {x: tensors[x] / 2**20 for x in ("weight_scale", "scale_bias")}])
+
+
+BYTES, FP8 = np.ones((8, 16), "u1"), np.ones((8, 2), jnp.float8_e4m3fn)
+
+
+@pytest.mark.parametrize(
+    ("cause", "tensors"),
+    [
+        ("got NVFP4", {"weight_packed": BYTES, "weight_scale": FP8, "weight_global_scale": [1.0]}),
+        ("got NVFP4", {"weight": BYTES, "weight_scale": FP8, "weight_scale_2": 1.0}),
+        ("MXFP4", {"weight_packed": BYTES, "weight_scale": BYTES[:, :1]}),
+        ("FP8", {"weight": FP8, "weight_scale": [1.0]}),
+    ],
+)
+def test_other_formats_are_named(cause, tensors):
+    with pytest.raises(jaxaclnn.AclnnError, match=cause):
+        from_compressed_tensors([tensors])
 
 
 @pytest.mark.parametrize("layout", CONVERTERS)
@@ -91,11 +142,12 @@ def test_joining_gate_and_up(rng):
         ("awq", "qweight", {"qweight": np.ones((6, 16), "i4")}),
         ("awq", "experts", {"qweight": np.ones((40, 2), "i4")}),
         ("compressed", "weight_packed", {"weight_packed": np.ones((16, 12), "i4")}),
-        ("compressed", "weight_packed", {"weight_packed": np.ones((16, 6), "u1")}),
+        ("compressed", "weight_packed", {"weight_packed": np.ones((16, 6), "i2")}),
         ("compressed", "weight_scale", {"weight_scale": np.ones((2, 3))}),
         ("compressed", "experts", {"weight_g_idx": np.arange(48)[::-1] // 16}),
         ("ascend_bytes", "weight", {"weight": np.full((16, 48), 9, "i1")}),
         ("ascend_packed", "weight_offset", {"weight_offset": np.ones((16, 1))}),
+        ("ascend_packed", "scale_bias", {"weight_scale_second": None}),
     ],
 )
 def test_what_cannot_be_held_is_refused(layout, name, change, rng):
