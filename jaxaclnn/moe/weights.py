@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jaxaclnn.core import arguments
 from jaxaclnn.core.arguments import ArrayInput
@@ -23,6 +24,7 @@ class Int4Weights:
     """The weights of e experts, each k x n, at 4 bits. Build with `quantize_int4` or `from_packed`.
 
     The real weight is `w[e, t, j] * scale[e, g, j] + offset[e, g, j]`, where g = t // (k / G).
+    Layers may be stacked along more leading axes, as for `scan`: the methods keep those axes.
 
     Attributes:
         packed: int32 [e, k, ceil(n / 8)]. Column 8c + p is bits 4p to 4p + 3 of word c, signed.
@@ -42,33 +44,35 @@ class Int4Weights:
         words = arguments.array("w", w, (jnp.int32, jnp.uint32)).view(jnp.int32)
         arguments.shape("w", words, experts=None, k=None, n_over_8=None)
         experts, k, width = words.shape
-        return cls(words, *_scale_and_offset(scale, offset, (experts, k, 8 * width)))
+        return cls(words, *_scale_and_offset("", scale, offset, (experts, k, 8 * width)))
 
     @classmethod
     def concatenate(cls, parts: Sequence["Int4Weights"]) -> "Int4Weights":
         """Joins matrices side by side, such as a checkpoint's gate and up projections."""
         parts = arguments.items("parts", parts, cls, "a list of Int4Weights")
-        kinds = {(*part.shape[:2], part.scale.shape[1]) for part in parts}
+        parts = [checked_stack("parts", part) for part in parts]
+        kinds = {(*part.shape[:-1], part.scale.shape[-2]) for part in parts}
         require(len(kinds) == 1, "parts", f"(e, k, G) of {sorted(kinds)}", "them to agree")
-        whole = all(part.shape[2] % 8 == 0 for part in parts[:-1])
+        whole = all(part.shape[-1] % 8 == 0 for part in parts[:-1])
         require(whole, "parts", [part.shape for part in parts], "columns in multiples of 8")
         if any(part.offset is not None for part in parts):
             offsets = (jnp.zeros_like(x.scale) if x.offset is None else x.offset for x in parts)
             parts = [cls(x.packed, x.scale, y) for x, y in zip(parts, offsets, strict=True)]
-        return jax.tree.map(lambda *arrays: jnp.concatenate(arrays, axis=2), *parts)
+        return jax.tree.map(lambda *arrays: jnp.concatenate(arrays, axis=-1), *parts)
 
     @property
-    def shape(self) -> tuple[int, int, int]:
+    def shape(self) -> tuple[int, ...]:
         """(e, k, n)."""
-        return self.packed.shape[0], self.packed.shape[1], self.scale.shape[2]
+        return *self.packed.shape[:-1], self.scale.shape[-1]
 
     def unpack(self) -> jax.Array:
         """The integers, as int8 [e, k, n]."""
-        return int4.unpack(self.packed)[..., : self.shape[2]]
+        weights = checked_stack("Int4Weights", self)
+        return int4.unpack(weights.packed)[..., : weights.shape[-1]]
 
     def dequantize(self) -> jax.Array:
         """The real weights, as float32 [e, k, n]."""
-        return _dequantize(self.unpack(), self.scale, self.offset)
+        return _dequantize(checked_stack("Int4Weights", self))
 
 
 @serializable
@@ -94,7 +98,7 @@ class Int8Weights:
         """Wraps int8 weights [e, k, n] with float scales [e, G, n]."""
         values = arguments.array("w", w, (jnp.int8,))
         arguments.shape("w", values, experts=None, k=None, n=None)
-        return cls(values, *_scale_and_offset(scale, offset, values.shape))
+        return cls(values, *_scale_and_offset("", scale, offset, values.shape))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -103,14 +107,15 @@ class Int8Weights:
 
     def unpack(self) -> jax.Array:
         """The integers, as int8 [e, k, n]."""
-        return self.values
+        return checked_stack("Int8Weights", self).values
 
     def dequantize(self) -> jax.Array:
         """The real weights, as float32 [e, k, n]."""
-        return _dequantize(self.unpack(), self.scale, self.offset)
+        return _dequantize(checked_stack("Int8Weights", self))
 
 
 QuantizedWeights = Int4Weights | Int8Weights
+Quantized = TypeVar("Quantized", bound=QuantizedWeights)
 
 
 def quantize_int4(w: ArrayInput, *, group_size: int | None = None) -> Int4Weights:
@@ -169,16 +174,11 @@ def quantize_int8(x: ArrayInput) -> tuple[jax.Array, jax.Array]:
 def checked(name: str, weights: Any) -> QuantizedWeights | jax.Array:
     """Weights of any kind, whose parts agree even if a dataclass was filled in by hand."""
     weights = arguments.unwrapped(weights)
-    if isinstance(weights, Int8Weights):
-        return Int8Weights.from_values(weights.values, weights.scale, weights.offset)
-    if isinstance(weights, Int4Weights):
-        words = arguments.array(f"{name}.packed", weights.packed, (jnp.int32,))
-        scale = arguments.factors(f"{name}.scale", weights.scale)
-        arguments.shape(f"{name}.scale", scale, experts=None, groups=None, n=None)
-        experts, _, n = scale.shape
-        arguments.shape(f"{name}.packed", words, experts=experts, k=None, n_over_8=(n + 7) // 8)
-        logical = (experts, words.shape[1], n)
-        return Int4Weights(words, *_scale_and_offset(scale, weights.offset, logical))
+    if isinstance(weights, QuantizedWeights):
+        weights = checked_stack(name, weights)
+        expected = "[experts, k, n]: one layer's, as scan or vmap takes them from a stack"
+        require(len(weights.shape) == 3, name, f"shape {weights.shape}", expected)
+        return weights
     dtype = arguments.raw_array(name, weights).dtype
     expected = "floats, or integers wrapped in Int4Weights or Int8Weights with their scales"
     require(not jnp.issubdtype(dtype, jnp.integer), name, f"dtype {dtype}", expected)
@@ -187,25 +187,54 @@ def checked(name: str, weights: Any) -> QuantizedWeights | jax.Array:
     return floats
 
 
+def checked_stack(name: str, weights: Quantized) -> Quantized:
+    """Quantized weights [..., k, n] whose parts agree. JAX fills in the fields unchecked."""
+    packed = isinstance(weights, Int4Weights)
+    field, dtype = ("packed", jnp.int32) if packed else ("values", jnp.int8)
+    integers = _integers(f"{name}.{field}", getattr(weights, field), dtype)
+    *leading, width = integers.shape
+    scale = arguments.factors(f"{name}.scale", weights.scale)
+    n = scale.shape[-1] if packed and scale.ndim else width
+    if packed:
+        got, expected = f"shape {integers.shape}", f"a word for each 8 of the scale's {n} columns"
+        require(width == (n + 7) // 8, f"{name}.packed", got, expected)
+    factors = _scale_and_offset(f"{name}.", scale, weights.offset, (*leading, n))
+    return cast(Quantized, type(weights)(integers, *factors))
+
+
+def _integers(name: str, value: Any, dtype: DTypeLike) -> jax.Array:
+    given = arguments.raw_array(name, value)
+    # Floats cannot hold every word, so the obvious cure would give other weights.
+    advice = "load the weights again and keep them out of the cast; casting back may lose bits"
+    was_cast = jnp.issubdtype(given.dtype, jnp.floating)
+    require(not was_cast, name, f"dtype {given.dtype}", f"{jnp.dtype(dtype)}: {advice}")
+    require(given.ndim >= 2, name, f"shape {given.shape}", "[..., k, columns]")
+    return arguments.array(name, value, (dtype,))
+
+
 def _scale_and_offset(
-    scale: Any, offset: Any, logical: tuple[int, ...]
+    prefix: str, scale: Any, offset: Any, logical: tuple[int, ...]
 ) -> tuple[jax.Array, jax.Array | None]:
-    """Checks both against the weights' (e, k, n)."""
-    experts, k, n = logical
-    scale = arguments.factors("scale", scale)
-    arguments.shape("scale", scale, experts=experts, groups=None, n=n)
-    groups = scale.shape[1]
-    require(groups and k % groups == 0, "scale", f"{groups} groups", f"a divisor of k = {k}")
+    """Checks both against the weights' (..., k, n)."""
+    *leading, k, n = logical
+    name = f"{prefix}scale"
+    scale = arguments.factors(name, scale)
+    fits = scale.ndim == len(logical) and scale.shape == (*leading, scale.shape[-2], n)
+    expected = ", ".join(map(str, (*leading, "groups", n)))
+    require(fits, name, f"shape {scale.shape}", f"[{expected}], for weights of shape {logical}")
+    groups = scale.shape[-2]
+    require(groups and k % groups == 0, name, f"{groups} groups", f"a divisor of k = {k}")
     if offset is not None:
-        offset = arguments.factors("offset", offset)
-        arguments.shape("offset", offset, experts=experts, groups=groups, n=n)
+        name = f"{prefix}offset"
+        offset = arguments.factors(name, offset)
+        require(offset.shape == scale.shape, name, f"shape {offset.shape}", f"{scale.shape}")
     return scale, offset
 
 
-def _dequantize(integers: jax.Array, scale: jax.Array, offset: jax.Array | None) -> jax.Array:
-    size = integers.shape[1] // scale.shape[1]
-    real = integers.astype(jnp.float32) * jnp.repeat(scale, size, axis=1)
-    return real if offset is None else real + jnp.repeat(offset, size, axis=1)
+def _dequantize(weights: QuantizedWeights) -> jax.Array:
+    size = weights.shape[-2] // weights.scale.shape[-2]
+    real = weights.unpack().astype(jnp.float32) * jnp.repeat(weights.scale, size, axis=-2)
+    return real if weights.offset is None else real + jnp.repeat(weights.offset, size, axis=-2)
 
 
 def _round(x: jax.Array, scale: jax.Array, low: int, high: int) -> jax.Array:

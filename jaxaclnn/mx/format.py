@@ -82,15 +82,21 @@ def mx_quantize(
 def mx_dequantize(x: MXArray) -> jax.Array:
     """The values of `x` as float32, exact unless they overflow or fall below 2^-126.
 
+    Layers that were stacked along new leading axes, as for `scan`, give each layer's values.
+
     Examples:
         >>> jaxaclnn.mx_dequantize(jaxaclnn.mx_quantize(jnp.array([512.0, 8.0]))).tolist()
         [512.0, 8.0]
     """
-    return _dequantize(forbid_gradient("mx_dequantize", checked("x", x)))
+    return _dequantize(forbid_gradient("mx_dequantize", checked("x", x, stacked=True)))
 
 
-def checked(name: str, x: Any) -> MXArray:
-    """An `MXArray` whose parts agree, with uint8 scales and an axis counted from the front."""
+def checked(name: str, x: Any, *, stacked: bool = False) -> MXArray:
+    """An `MXArray` whose parts agree, with uint8 scales and an axis counted from the front.
+
+    Stacking moves the blocks to a later axis than the static one. With `stacked`, the scales'
+    shape says which: if two axes fit, both have size 1 and mean the same.
+    """
     x, expected = arguments.unwrapped(x), "an MXArray, as mx_quantize returns"
     if x is None:
         raise missing(name, expected)
@@ -98,9 +104,12 @@ def checked(name: str, x: Any) -> MXArray:
     elements = arguments.array(f"{name}.elements", x.elements, ELEMENT_TYPES)
     scales = scale_codes(f"{name}.scales", x.scales)
     axis = _axis(x.axis, elements.ndim)
-    blocks = tuple(ceil_div(n, BLOCK) if i == axis else n for i, n in enumerate(elements.shape))
-    require(scales.shape == blocks, f"{name}.scales", f"shape {scales.shape}", str(blocks))
-    return MXArray(elements, scales, axis)
+    fitting = [
+        tuple(ceil_div(n, BLOCK) if i == along else n for i, n in enumerate(elements.shape))
+        for along in range(axis, elements.ndim if stacked and x.axis >= 0 else axis + 1)
+    ]
+    require(scales.shape in fitting, f"{name}.scales", f"shape {scales.shape}", str(fitting[0]))
+    return MXArray(elements, scales, axis + fitting.index(scales.shape))
 
 
 def scale_codes(name: str, scales: Any) -> jax.Array:

@@ -1,10 +1,14 @@
 """Packing and the quantizers."""
 
+import dataclasses
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxaclnn import Int4Weights, quantize_int4, quantize_int8, quantize_int8_weights
+import jaxaclnn
+from jaxaclnn import Int4Weights, Int8Weights, quantize_int4, quantize_int8, quantize_int8_weights
 from tests.moe.oracle import pack
 from tests.support import assert_close, f64, refused
 
@@ -66,6 +70,61 @@ def test_a_bad_number_spoils_only_its_own_scale(bad):
     assert np.isnan(quantize_int8(x)[1]).tolist() == [False, True, False, False]
     scale = quantize_int4(x[None], group_size=2).scale
     assert np.isnan(scale).ravel().tolist() == [True, False, False, False]
+
+
+each_kind = pytest.mark.parametrize("kind", [Int4Weights, Int8Weights])
+
+
+def by_hand(kind, rng, leading, groups=2):
+    """Weights [*leading, 8, 8] with offsets, their integers and their real values."""
+    integers = rng.integers(-8, 8, (*leading, 8, 8), "i1")
+    scale, offset = rng.integers(1, 9, (2, *leading, groups, 8)).astype("f4")
+    real = integers * scale.repeat(8 // groups, -2) + offset.repeat(8 // groups, -2)
+    return kind(pack(integers) if kind is Int4Weights else integers, scale, offset), integers, real
+
+
+@each_kind
+@pytest.mark.parametrize(("leading", "groups"), [((3, 2), 1), ((3, 2), 2), ((), 2)])
+def test_leading_axes_are_kept(kind, leading, groups, rng):
+    weights, integers, real = by_hand(kind, rng, leading, groups)
+    assert weights.shape == real.shape
+    np.testing.assert_array_equal(weights.unpack(), integers, strict=True)
+    np.testing.assert_array_equal(jax.jit(kind.dequantize)(weights), real, strict=True)
+    if kind is Int4Weights:
+        joined = jax.jit(lambda x: kind.concatenate([x, x]).dequantize())(weights)
+        np.testing.assert_array_equal(joined, np.concatenate([real, real], -1))
+    with refused("weights"):
+        jaxaclnn.grouped_matmul(np.ones((2, 8), "i1"), weights, [1, 1])
+
+
+@each_kind
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda x: jax.tree.map(lambda leaf: leaf.astype("f4"), x),
+        lambda x: jax.tree.map(lambda leaf: leaf.astype("i4"), x),
+        lambda x: jax.tree.map(lambda leaf: leaf.swapaxes(1, 2), x),
+        lambda x: dataclasses.replace(x, scale=x.scale[:1]),
+        lambda x: dataclasses.replace(x, offset=x.offset[..., :1]),
+    ],
+    ids=["floats", "integers", "transposed", "scale", "offset"],
+)
+def test_every_reader_refuses_parts_that_disagree(kind, spoil, rng):
+    good, x = by_hand(kind, rng, (2,))[0], np.ones((1, 8), "f4")
+    rows = x.astype("i1")
+    readers = [
+        (kind.__name__, kind.unpack),
+        (kind.__name__, kind.dequantize),
+        ("weights", lambda w: jaxaclnn.grouped_matmul(rows, w, [1, 0])),
+        ("up", lambda w: jaxaclnn.expert_layer(x, [[0]], [[1]], w, good)),
+        ("up", lambda w: jaxaclnn.expert_layer(x, [[0]], [[1]], (good, w), good)),
+        ("down", lambda w: jaxaclnn.expert_layer(x, [[0]], [[1]], (good, good), w)),
+    ]
+    if kind is Int4Weights:
+        readers.append(("parts", lambda w: kind.concatenate([good, w])))
+    for name, read in readers:
+        with refused(name):
+            read(spoil(good))
 
 
 def test_refusals():

@@ -71,6 +71,28 @@ def test_any_axis(axis, rng):
     np.testing.assert_array_equal(round_trip(x), np.moveaxis(want, 0, axis))
 
 
+@pytest.mark.parametrize(("shape", "axis"), [((2, 40, 3), 0), ((2, 3, 40), 1), ((2, 1, 40), 0)])
+def test_stacked_layers_give_each_layers_values(shape, axis, rng):
+    layers = [oracle.quantize(np.moveaxis(x, axis, 0)) for x in rng.standard_normal(shape, "f4")]
+    stacked = jax.tree.map(lambda *parts: np.moveaxis(np.stack(parts), 1, 1 + axis), *layers)
+    want = np.moveaxis(np.stack([oracle.values(x) for x in layers]), 1, 1 + axis)
+    for stated in (axis, axis - 2):
+        got = mx_dequantize(MXArray(stacked.elements, stacked.scales, stated))
+        np.testing.assert_array_equal(got, want)
+
+
+def test_parts_that_disagree_are_refused():
+    x = oracle.quantize(np.ones((40, 3), "f4"))
+    for spoiled in (
+        jax.tree.map(lambda leaf: leaf.astype("f4"), x),
+        MXArray(x.elements, x.scales.astype("f4")),
+        MXArray(x.elements, x.scales[:1]),
+        MXArray(x.elements, x.scales, 1),
+    ):
+        with refused("x"):
+            mx_dequantize(spoiled)
+
+
 @each_type
 def test_every_element_under_every_scale(dtype):
     bits, codes = np.indices((256, 256), "u1")
