@@ -1,6 +1,6 @@
 """Four fused LLM operators from Huawei's CANN toolkit, as pure JAX functions."""
 
-from jaxaclnn import aclnn
+from jaxaclnn import _interrupts, aclnn  # noqa: F401 (the first must precede jax)
 from jaxaclnn.attention.ampere.tiles import AmpereAttentionTiles
 from jaxaclnn.attention.api import varlen_attention
 from jaxaclnn.attention.hopper.tiles import GpuAttentionTiles
