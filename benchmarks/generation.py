@@ -13,7 +13,7 @@ import time
 import jax.numpy as jnp
 
 from benchmarks import peers, timing
-from jaxaclnn.demo import checkpoint, serve, text
+from jaxaclnn.demo import EXAMPLE, checkpoint, serve, text
 from jaxaclnn.demo.generate import Engine, Request, Sizes, generate
 from jaxaclnn.demo.model import Config, Params
 
@@ -67,7 +67,7 @@ def main() -> None:
     parser.add_argument(
         "--llama", required=True, help="a Python that has llama-cpp-python and gguf"
     )
-    parser.add_argument("--model", default=checkpoint.EXAMPLE)
+    parser.add_argument("--model", default=EXAMPLE)
     options = parser.parse_args()
 
     found = checkpoint.find(options.model)

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from benchmarks import peers, timing
-from jaxaclnn.demo import checkpoint, text
+from jaxaclnn.demo import EXAMPLE, text
 
 FLOAT_TOLERANCE, W4A8_COST = 0.002, 0.08
 BATCH_SIZES = [1, 6, 12]  # paragraphs of similar length that transformers takes at once
@@ -16,7 +16,7 @@ BATCH_SIZES = [1, 6, 12]  # paragraphs of similar length that transformers takes
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", required=True, help="a Python that has torch and transformers")
-    parser.add_argument("--model", default=checkpoint.EXAMPLE)
+    parser.add_argument("--model", default=EXAMPLE)
     parser.add_argument("--text", type=Path)
     options = parser.parse_args()
 

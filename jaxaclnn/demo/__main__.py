@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-from jaxaclnn.demo import STEPS, DemoError
+from jaxaclnn.demo import EXAMPLE, STEPS, DemoError
 
 EXTRAS = ("optax", "tqdm", "huggingface_hub", "safetensors", "tokenizers")
 _GENERATION = ("prompts", "new_tokens", "weights", "temperature", "seed", "split")
@@ -71,7 +71,7 @@ def _parser() -> argparse.ArgumentParser:
         "--model",
         metavar="NAME_OR_FOLDER",
         help="load a Granite MoE checkpoint instead of training, such as "
-        "ibm-granite/granite-3.1-1b-a400m-instruct from Hugging Face (2.7 GB)",
+        f"{EXAMPLE} from Hugging Face (2.7 GB)",
     )
     source.add_argument(
         "--steps", type=_positive, default=STEPS, help="training steps (default: %(default)s)"

@@ -30,7 +30,9 @@ def run(
     apart = ranks.Ranks(ranks.devices(), attention=1) if options.split else None
     found = None if model_name is None else checkpoint.find(model_name)
     config = found.config if found else train.TINY
-    tokenizer = checkpoint.tokenizer(found) if found else text.BYTES
+    tokenizer = text.BYTES
+    if found:
+        tokenizer = checkpoint.tokenizer(found)._replace(end_tokens=found.end_tokens)
     _requests(config, tokenizer, options)  # a bad prompt should not wait for the weights
     if found:
         params = checkpoint.load(found)

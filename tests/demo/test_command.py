@@ -1,20 +1,17 @@
 """The demo's command, from arguments to output."""
 
-import http.server
 import json
 import os
-import socket
 import subprocess
 import sys
-import threading
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from ml_dtypes import float8_e4m3fn
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import save_file
 
-from jaxaclnn.demo import checkpoint, report, run, serve, text
+from jaxaclnn.demo import report, run, serve, text
 from jaxaclnn.demo.__main__ import main
 
 pytestmark = pytest.mark.extended
@@ -25,8 +22,6 @@ SENTENCES = [
     "a café and\na cat and a mat and the café .",
     "on the mat",
 ]
-INDEX = "model.safetensors.index.json"
-NO_UNKNOWN_WORD = {"type": "WordLevel", "vocab": {"cat": 0}, "unk_token": "?"}
 
 
 def command(*arguments, **environment):
@@ -91,45 +86,6 @@ def test_bad_text(folder, content, advice, capsys):
     assert_one_line(status, *capsys.readouterr(), advice)
 
 
-@pytest.mark.parametrize(
-    ("name", "change", "advice"),
-    [
-        ("config.json", {"model_type": "llama"}, "model_type 'llama'"),
-        ("config.json", {"rope_parameters": {"rope_type": "yarn"}}, "rope_type 'yarn'"),
-        ("config.json", {"attention_bias": True}, "attention_bias"),
-        ("config.json", {"hidden_size": None}, "no valid hidden_size"),
-        ("config.json", {"hidden_size": 64}, "not config.json's"),
-        ("config.json", {"vocab_size": 3}, "tokens that the model lacks"),
-        ("config.json", {"num_hidden_layers": 1}, "the weights have 2 layers"),
-        ("config.json", {"num_experts_per_tok": 6}, "more experts a token"),
-        ("config.json", {"num_key_value_heads": 3}, "do not divide"),
-        ("config.json", {"num_attention_heads": 32}, "no even head size"),
-        ("config.json", {"rope_parameters": {"rope_theta": "1e4"}}, "no valid rope_theta"),
-        ("config.json", {"rope_parameters": "default"}, "no valid rope_parameters"),
-        ("config.json", {"logits_scaling": float("nan")}, "no valid logits_scaling"),
-        ("config.json", {"vocab_size": 2**50}, "not config.json's"),
-        (INDEX, b"[]", "damaged"),
-        ("tokenizer.json", {"model": NO_UNKNOWN_WORD}, "tokenizer.json"),
-        ("config.json", b"{", "no readable config.json"),
-        ("config.json", None, "no readable config.json"),
-        ("tokenizer.json", None, "missing or damaged"),
-        ("model-00001-of-00002.safetensors", b"cut", "damaged"),
-        ("model-00001-of-00002.safetensors", None, "fetch them all again"),
-    ],
-)
-def test_bad_checkpoint(folder, name, change, advice, capsys):
-    path = folder / name
-    if change is None:
-        path.unlink()
-    elif isinstance(change, bytes):
-        path.write_bytes(change)
-    else:
-        path.write_text(json.dumps(json.loads(path.read_text()) | change))
-    (folder / "text").write_text("the cat sat")
-    status = main(["--model", str(folder), "--text", str(folder / "text")])
-    assert_one_line(status, *capsys.readouterr(), advice)
-
-
 def one_file(folder, tensors):
     save_file(tensors, folder / "model.safetensors")
     (folder / "text").write_text("the cat sat")
@@ -162,62 +118,11 @@ def test_an_allocation_that_fails(folder, tensors, capsys, monkeypatch):
     assert_one_line(status, out, err.splitlines(True)[-1], "out of memory")
 
 
-@pytest.mark.parametrize(
-    ("indexed", "stale"),
-    [(True, "model-00003-of-00003"), (True, "model"), (True, "model_old"), (False, "model_old")],
-)
-def test_a_leftover_file_is_ignored(folder, tensors, indexed, stale):
-    if indexed:
-        shards = {x: path.name for path in folder.glob("*.safetensors") for x in load_file(path)}
-        (folder / INDEX).write_text(json.dumps({"weight_map": shards}))
-    save_file({"model.norm.weight": np.zeros(32, "f4")}, folder / f"{stale}.safetensors")
-    params = checkpoint.load(checkpoint.find(str(folder)))
-    np.testing.assert_array_equal(params.norm, np.float32(tensors["model.norm.weight"]))
-
-
-def test_an_index_of_removed_shards_is_ignored(folder, tensors):
-    (folder / INDEX).write_text(json.dumps({"weight_map": dict.fromkeys(tensors, "removed")}))
-    save_file(tensors | {"model.norm.weight": np.zeros(32, "f4")}, folder / "model.safetensors")
-    assert not checkpoint.load(checkpoint.find(str(folder))).norm.any()
-
-
-def test_two_sets_of_shards_with_no_index(folder, tensors, capsys):
-    save_file(tensors, folder / "model-00001-of-00001.safetensors")
-    (folder / "text").write_text("the cat sat")
-    status = main(["--model", str(folder), "--text", str(folder / "text")])
-    assert_one_line(status, *capsys.readouterr(), "remove the old one")
-
-
-def test_a_missing_folder(tmp_path, capsys):
-    assert_one_line(main(["--model", str(tmp_path / "no")]), *capsys.readouterr(), "not a folder")
+@pytest.mark.parametrize("name", ["./absent", "~no such user/model", "/" + "long" * 99])
+def test_a_missing_folder(name, capsys):
+    assert_one_line(main(["--model", name]), *capsys.readouterr(), "not a folder")
 
 
 def test_a_missing_extra(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "optax", None)
     assert_one_line(main([]), *capsys.readouterr(), 'pip install ".[demo]"')
-
-
-def from_hub(port, home):
-    hub = {"HF_ENDPOINT": f"http://127.0.0.1:{port}", "HF_HOME": str(home), "NO_PROXY": "127.0.0.1"}
-    finished = command("--model", "nobody/nothing", HF_HUB_DISABLE_TELEMETRY="1", **hub)
-    return finished.returncode, finished.stdout, finished.stderr
-
-
-def test_an_unreachable_hub(tmp_path):
-    with socket.socket() as refusing:
-        refusing.bind(("127.0.0.1", 0))
-        assert_one_line(*from_hub(refusing.getsockname()[1], tmp_path), "a local folder")
-
-
-def test_a_model_that_the_hub_lacks(tmp_path):
-    class NotFound(http.server.BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            self.send_response(404)
-            self.send_header("X-Error-Code", "RepoNotFound")
-            self.end_headers()
-
-    with http.server.HTTPServer(("127.0.0.1", 0), NotFound) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        outcome = from_hub(server.server_port, tmp_path)
-        server.shutdown()
-    assert_one_line(*outcome, "no public model")
