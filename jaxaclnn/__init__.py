@@ -27,6 +27,7 @@ from jaxaclnn.exchange.combine import combine_slots
 from jaxaclnn.layers.activations import swiglu
 from jaxaclnn.layers.adapters import dot_product_attention, flax_attention
 from jaxaclnn.layers.experts import disaggregated_expert_layer, expert_layer
+from jaxaclnn.layers.storage import from_arrays, to_arrays
 from jaxaclnn.moe.ampere.tiles import AmpereGroupedMatmulTiles
 from jaxaclnn.moe.api import grouped_matmul, grouped_matmul_finalize_routing
 from jaxaclnn.moe.checkpoints import from_awq, from_compressed_tensors, from_gptq, from_vllm_ascend
@@ -77,6 +78,7 @@ __all__ = [
     "explain",
     "ffn_to_attention",
     "flax_attention",
+    "from_arrays",
     "from_awq",
     "from_compressed_tensors",
     "from_gptq",
@@ -103,6 +105,7 @@ __all__ = [
     "route",
     "segment_ids_to_offsets",
     "swiglu",
+    "to_arrays",
     "unpack",
     "varlen_attention",
     "write_pages",

@@ -12,10 +12,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import safetensors.numpy
 
-from jaxaclnn import Int4Weights, Int8Weights, MXArray, grouped_matmul, mx_dequantize, mx_matmul_add
+from jaxaclnn import (
+    AclnnError,
+    Int4Weights,
+    Int8Weights,
+    MXArray,
+    from_arrays,
+    grouped_matmul,
+    mx_dequantize,
+    mx_matmul_add,
+    to_arrays,
+)
 from tests.mx import oracle
-from tests.support import assert_close, f64
+from tests.support import assert_close, assert_same_bits, f64, refused, stack
 
 INTEGERS = np.arange(64).reshape(2, 4, 8) * 5 % 16 - 8
 SCALE = np.arange(32).reshape(2, 2, 8) / 4 + 1
@@ -55,3 +66,33 @@ def test_an_mx_array():
     np.testing.assert_array_equal(jax.jit(mx_dequantize)(x), VALUES)
     columns = MXArray(x.elements.T, x.scales.T)
     assert_close(mx_matmul_add(np.ones((2, 2), "f4"), columns, columns), 1 + VALUES @ VALUES.T)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "keys"),
+    [
+        ("int4_weights", Int4Weights, ["offset", "packed", "scale"]),
+        ("int8_weights", Int8Weights, ["offset", "scale", "values"]),
+        ("mx_array", MXArray, ["float8_e5m2_axis_1", "scales"]),
+    ],
+)
+def test_plain_arrays_keep_their_keys_and_need_no_target(name, kind, keys):
+    x = opened(name, kind)
+    assert sorted(to_arrays(x)) == [f"{kind.__name__}.{key}" for key in keys]
+    other = dataclasses.replace(x, **{"axis": -1} if kind is MXArray else {"offset": None})
+    for saved in (x, other, stack([x, x])):
+        stored = safetensors.numpy.save(jax.device_get(to_arrays(saved)))
+        loaded = from_arrays(safetensors.numpy.load(stored))
+        assert jax.tree.structure(loaded) == jax.tree.structure(saved)
+        assert_same_bits(loaded, saved)
+
+    arrays = to_arrays(x)
+    for spoiled in (
+        arrays | {"bias": SCALE},
+        {key: part for key, part in arrays.items() if "scale" not in key},
+        jax.tree.map(np.float32, arrays),
+    ):
+        with refused("tree"):
+            from_arrays(spoiled)
+    with pytest.raises(AclnnError, match=r"tree\['up'\]"):
+        to_arrays({"up": jax.tree.map(np.float32, x)})

@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from jaxaclnn.core import arguments
 from jaxaclnn.core.arguments import ArrayInput
 from jaxaclnn.core.export import serializable
+from jaxaclnn.core.flax_state import KnownToFlax
 from jaxaclnn.core.numerics import finite_or
 from jaxaclnn.core.transforms import forbid_gradient
 from jaxaclnn.errors import require
@@ -20,7 +21,7 @@ from jaxaclnn.moe import int4
 @serializable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Int4Weights:
+class Int4Weights(KnownToFlax):
     """The weights of e experts, each k x n, at 4 bits. Build with `quantize_int4` or `from_packed`.
 
     The real weight is `w[e, t, j] * scale[e, g, j] + offset[e, g, j]`, where g = t // (k / G).
@@ -78,7 +79,7 @@ class Int4Weights:
 @serializable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Int8Weights:
+class Int8Weights(KnownToFlax):
     """Like `Int4Weights`, at 8 bits. Build with `quantize_int8_weights` or `from_values`.
 
     Attributes:

@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from jaxaclnn.core import arguments
 from jaxaclnn.core.arguments import ArrayInput
 from jaxaclnn.core.export import serializable
+from jaxaclnn.core.flax_state import KnownToFlax
 from jaxaclnn.core.numerics import ceil_div
 from jaxaclnn.core.transforms import STATIC, forbid_gradient
 from jaxaclnn.errors import invalid, missing, require
@@ -29,7 +30,7 @@ _NAN_BITS = np.int32(0x7FC00000)
 @serializable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class MXArray:
+class MXArray(KnownToFlax):
     """FP8 elements with one scale for each 32 of them along `axis`; the last block may be short.
 
     Attributes:

@@ -1,24 +1,26 @@
-"""Our attention inside Flax's own layer.
+"""Our attention inside Flax's own layer, and our types in its checkpoints and Orbax's.
 
 Flax rests on private parts of JAX and may not import with the newest, so it is kept with the peers.
 """
 
+import dataclasses
 import functools
 import types
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
-from flax import nnx
+from flax import nnx, serialization
 
 import jaxaclnn
 from benchmarks import moe_transformer
-from jaxaclnn import flax_attention
+from jaxaclnn import flax_attention, from_arrays, to_arrays
 from tests import manual
 from tests.sharding import transformer
 from tests.sharding.meshes import grid
-from tests.support import assert_close, assert_trees_close, largest
+from tests.support import assert_close, assert_same_bits, assert_trees_close, largest, refused
 
 
 @pytest.fixture(params=["cpu", "xla"])
@@ -110,3 +112,37 @@ def test_variables_are_taken_as_what_they_hold(transform, rng):
 
     boxed = [box(x) for box, x in zip((nnx.Param, nnx.Variable) * 2, plain, strict=True)]
     assert_trees_close(transform(model)(*boxed), model(*plain))
+
+
+@pytest.fixture
+def saved_and_target(rng):
+    """A tree, and one that the quantizers would give for it: with no offsets, and in E4M3."""
+    w = rng.standard_normal((2, 8, 8), "f4")
+    weights = [jaxaclnn.quantize_int4(w), jaxaclnn.quantize_int8_weights(w)]
+    target = {"weights": weights, "mx": jaxaclnn.mx_quantize(w), "plain": w}
+    with_offsets = [dataclasses.replace(x, offset=x.scale + 1) for x in weights]
+    mx = jaxaclnn.mx_quantize(w, axis=1, dtype=jnp.float8_e5m2)
+    return target | {"weights": with_offsets, "mx": mx}, target
+
+
+def assert_same_tree(got, want):
+    assert jax.tree.structure(got) == jax.tree.structure(want)
+    assert_same_bits(got, want)
+
+
+def test_flaxs_bytes_keep_what_the_target_lacks(saved_and_target):
+    for saved, target in (saved_and_target, saved_and_target[::-1]):
+        assert_same_tree(serialization.from_bytes(target, serialization.to_bytes(saved)), saved)
+    int4, int8 = saved["weights"]
+    with refused("state"):
+        serialization.from_bytes(int4, serialization.to_bytes(int8))
+
+
+def test_orbax_restores_plain_arrays_whole_or_raises(saved_and_target, tmp_path):
+    saved, target = map(to_arrays, saved_and_target)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "saved", saved)
+        checkpointer.wait_until_finished()
+        assert_same_tree(from_arrays(checkpointer.restore(tmp_path / "saved")), saved_and_target[0])
+        with pytest.raises(ValueError, match=r"Int4Weights\.offset"):
+            checkpointer.restore(tmp_path / "saved", saved | {"weights": target["weights"]})
