@@ -9,7 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxaclnn import aclnn, ring_attention, varlen_attention
+from jaxaclnn.ascend import calls
 from tests.aclnn.attention_oracle import vendor
+from tests.aclnn.test_attention import TRIANGLE, ends
 from tests.attention import oracle
 from tests.attention.harness import expected, run
 from tests.attention.oracle import draw, offsets
@@ -91,9 +93,9 @@ def test_a_table_wider_than_the_traced_lengths_with_a_drop_mask(standin, mode, m
     static = {"sparse_mode": mode, "next_tokens": 0, "scale_value": 0.4, "keep_prob": 0.7}
     traced = {"atten_mask": mask, "real_shift": rng.standard_normal((3, 4, 1024, 10), "f4")}
     traced["drop_mask"] = rng.integers(0, 256, 99, "u1")
-    for ends in ([3, 10, 0], [1, 11, 13]):
-        traced |= dict.fromkeys(("actual_seq_qlen", "actual_seq_kvlen"), np.int32(ends))
-        arrays, longest = draw(rng, [max(ends)], rows=(14, 14)), np.diff([0, *ends]).max()
+    for totals in ([3, 10, 0], [1, 11, 13]):
+        traced |= dict.fromkeys(("actual_seq_qlen", "actual_seq_kvlen"), np.int32(totals))
+        arrays, longest = draw(rng, [max(totals)], rows=(14, 14)), np.diff([0, *totals]).max()
         got = as_cann(tuple(static.items()), *arrays, traced)
         want = vendor(*arrays, **static, **traced | {"atten_mask": mask[:longest, :longest]})
         assert_trees_close(got, (want.out, want.dq, want.dk, want.dv))
@@ -115,17 +117,64 @@ def test_traced_lengths_past_a_mask_are_cut_to_it(rng):
 
 @pytest.mark.sampled
 def test_the_backward_operator_gets_a_packed_mask_a_sequence_at_a_time(standin, rng):
-    arrays, ends = draw(rng, [3, 5]), np.int32([3, 8])
-    traced = {"actual_seq_qlen": ends, "actual_seq_kvlen": ends, "atten_mask": ~MASKS[0, 0, :8, :8]}
-    for extra, calls in (({}, 3), ({"drop_mask": rng.integers(0, 256, 99, "u1")}, 1)):
+    arrays, traced = draw(rng, [3, 5]), ends([3, 5], [3, 5]) | {"atten_mask": ~MASKS[0, 0, :8, :8]}
+    for extra, count in (({}, 3), ({"drop_mask": rng.integers(0, 256, 99, "u1")}, 1)):
         static = {"keep_prob": 0.7} if extra else {}
         got = as_cann(tuple(static.items()), *arrays, traced | extra)
         want = vendor(*arrays, **static, **traced, **extra)
         assert_trees_close(got, (want.out, want.dq, want.dk, want.dv))
-        assert len(standin.calls()) == calls
+        assert len(standin.calls()) == count
 
 
 @pytest.mark.sampled
 def test_a_window_of_one_key_has_gradients(rng):
     call, options = (*draw(rng, [3, 5]), [0, 3, 8]), {"local_window_size": (0, 0)}
     assert_trees_close(run("ascend", *call, **options), expected(oracle.native(*call, **options)))
+
+
+BACKWARD_ONLY = {
+    "drop bits that nothing rescales": ([3, 5], [3, 5], {"keep_prob": 1.0}),
+    "a band behind the diagonal, and no keys": (
+        [2, 3],
+        [0, 5],
+        {"keep_prob": 0.7, "sparse_mode": 4, "pre_tokens": 3, "next_tokens": -1},
+    ),
+    "a cut sequence with no keys": (
+        [3, 2],
+        [5, 0],
+        {"sparse_mode": 7, "pre_tokens": 9, "next_tokens": -1},
+    ),
+}
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("case", BACKWARD_ONLY)
+def test_what_only_the_backward_operator_refuses_or_ignores_has_gradients(case, rng):
+    *lengths, static = BACKWARD_ONLY[case]
+    arrays, traced = draw(rng, *lengths), ends(*lengths)
+    if "sparse_mode" in static:
+        traced["atten_mask"] = TRIANGLE
+    if "keep_prob" in static:
+        traced["drop_mask"] = rng.integers(0, 256, 99, "u1")
+    want = vendor(*arrays, **static, **traced)
+    got = as_cann(tuple(static.items()), *arrays, traced)
+    assert_trees_close(got, (want.out, want.dq, want.dk, want.dv))
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize(
+    ("mode", "keys", "pre", "following"),
+    [(0, 3, 0, 0), (4, 3, 0, 0), (4, 0, 3, -1), (7, 0, 9, -1)],
+)
+def test_the_stand_in_has_the_backward_operators_own_checks(mode, keys, pre, following):
+    """These calls bypass the translation, which avoids them. `keys` are the second sequence's."""
+    x, twice = np.ones((8, 1, 2), "f4"), functools.partial(np.full, 2)
+    extents = [0, 3], [3, 2], [0, 5], [5, keys]
+    pieces = np.int32([*extents, twice(pre), twice(following), twice(0), twice(0)])
+    mask = ~np.tri(2048, dtype=bool) if mode else ~np.eye(3, 5, dtype=bool)[None, None]
+    options = calls.AttentionOptions(calls.Pieces(*pieces), 1.0, mode, mask, inner_precise=2)
+    *statistics, out = jax.device_get(jax.jit(lambda: calls.attention(x, x, x, options))())
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=r"GradV2.* status 161002"):
+        jax.device_get(
+            jax.jit(lambda: calls.attention_grad(x, x, x, options, x, statistics, out))()
+        )

@@ -4,8 +4,11 @@ Each sparse mode sets conditions on the lengths, which are traced here. So every
 down to a piece that meets them, which drops only rows that see no key and keys that no row sees.
 """
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxaclnn.ascend.calls import AttentionOptions, Pieces
 from jaxaclnn.attention.formula import tables
@@ -21,6 +24,13 @@ from jaxaclnn.core.arguments import INT32_MAX
 from jaxaclnn.vendor.encodings import TABLE_ROWS, prefix_mask, triangle_mask
 
 _REPAIR_EMPTY_ROWS = 2  # as `inner_precise`
+
+
+def mask_forms(problem: Problem) -> tuple[Problem, Problem]:
+    """The call if `mask_at_corner` turns out true, and if it turns out false."""
+    assert problem.mask is not None
+    packed = dataclasses.replace(problem, mask_at_corner=None)
+    return dataclasses.replace(packed, mask=problem.mask[None, None], mask_layout="padded"), packed
 
 
 def translate(problem: Problem, operands: Operands) -> list[AttentionOptions]:
@@ -48,10 +58,14 @@ def is_one_call(problem: Problem, operands: Operands) -> bool:
 
 def has_backward(problem: Problem, operands: Operands) -> bool:
     """Whether the backward operator takes it. It refuses a band of one key, and a packed mask."""
+    if problem.keep_bits is not None and np.float32(problem.keep_probability) == 1:
+        return False  # it would ignore the bits
     before, after = problem.band.before, problem.band.after
     if problem.mask is None:
         if problem.window is not None:  # which may turn out to be one key wide
             return False
+        if after is not None and after < 0 and is_one_call(problem, operands):
+            return False  # it wants -after keys even of an empty sequence, which cannot be left out
         return before is None or after is None or before + after > 0
     several = problem.query_offsets.size > 2
     return not (problem.mask_layout == "packed" and several and is_one_call(problem, operands))
@@ -59,8 +73,10 @@ def has_backward(problem: Problem, operands: Operands) -> bool:
 
 def mask_varies(problem: Problem) -> bool:
     """Whether the dense mask, with the ranges folded in, differs between sequences or heads."""
-    if problem.mask is None or problem.mask_layout == "packed":
+    if problem.mask is None:
         return False
+    if problem.mask_layout == "packed":
+        return problem.mask_at_corner is not None and _ranges_vary(problem)
     return problem.mask.shape[:2] != (1, 1) or _ranges_vary(problem)
 
 
@@ -112,7 +128,7 @@ def _fitted_table(problem: Problem, table: jax.Array, longest: jax.Array) -> jax
 def _banded(plain: AttentionOptions, problem: Problem, trim: bool) -> AttentionOptions:
     band, pieces = problem.band, plain.pieces
     if problem.cut_band is not None:
-        mode, pieces = 7 if band.bottom_right else 8, _with_counts(pieces, problem.cut_band)
+        mode, pieces = 7 if band.bottom_right else 8, _cut(pieces, problem)
     elif problem.window is not None:
         mode, pieces = 4, _window(pieces, problem)
     elif _is_unbounded(problem):
@@ -124,6 +140,14 @@ def _banded(plain: AttentionOptions, problem: Problem, trim: bool) -> AttentionO
     else:
         mode, pieces = 4, _window(pieces, problem) if trim else _with_counts(pieces, band)
     return plain._replace(pieces=pieces, sparse_mode=mode, atten_mask=triangle_mask())
+
+
+def _cut(pieces: Pieces, problem: Problem) -> Pieces:
+    """The backward operator checks the band even of a sequence without keys, where any will do."""
+    assert problem.cut_band is not None
+    has_keys = pieces.keys.at[problem.cut_sequence].get(mode="clip") > 0
+    own, causal = _with_counts(pieces, problem.cut_band), _with_counts(pieces, Band(after=0))
+    return jax.tree.map(lambda *counts: jnp.where(has_keys, *counts), own, causal)
 
 
 def _window(pieces: Pieces, problem: Problem) -> Pieces:

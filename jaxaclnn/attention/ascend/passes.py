@@ -4,7 +4,9 @@ CANN leaves spare rows unwritten, and multiplies hidden keys' values by 0, which
 whatever meets a zero weight is made finite on the way in, and results are selected on the way out.
 """
 
-from collections.abc import Collection, Sequence
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +14,7 @@ from jax import lax
 
 from jaxaclnn.ascend import calls
 from jaxaclnn.ascend.calls import AttentionOptions, Pieces
-from jaxaclnn.attention.ascend.options import has_backward, translate
+from jaxaclnn.attention.ascend.options import has_backward, mask_forms, translate
 from jaxaclnn.attention.formula import softmax
 from jaxaclnn.attention.formula.ranges import key_ranges, transposed
 from jaxaclnn.attention.kernels import guards
@@ -25,6 +27,8 @@ from jaxaclnn.vendor import statistics
 
 
 def forward(problem: Problem, operands: Operands, tiles: None) -> Result:
+    if problem.mask_at_corner is not None:
+        return _by_mask_form(forward, problem, operands, tiles)
     query, key, value = operands[:3]
     # A hidden score is replaced, so NaN in a key reaches just the rows that see that key.
     key = jnp.where(jnp.isfinite(value).all(-1, keepdims=True), finite_or(key, jnp.nan), jnp.nan)
@@ -53,6 +57,9 @@ def backward(
     wanted: Collection[str],
     tiles: None,
 ) -> Operands:
+    if problem.mask_at_corner is not None:
+        return _by_mask_form(backward, problem, operands, result, d_out, d_lse, wanted, tiles)
+
     def on_xla() -> Operands:
         xla_tiles = default_tiles(traced_for(operands))
         return passes.backward(problem, operands, result, d_out, d_lse, wanted, xla_tiles)
@@ -85,6 +92,12 @@ def backward(
     # CANN never computes `dpse`. XLA drops what its own pass does for the other gradients.
     learned = on_xla()
     return grads._replace(bias=learned.bias, slopes=learned.slopes)
+
+
+def _by_mask_form(one_pass: Callable[..., Any], problem: Problem, *others: Any) -> Any:
+    """CANN gets the two forms of a mask in different shapes, so each is a branch."""
+    branches = (functools.partial(one_pass, form, *others) for form in mask_forms(problem))
+    return lax.cond(problem.mask_at_corner, *branches)
 
 
 def _gradients(

@@ -58,6 +58,7 @@ struct Call : Options {
     Expect("key", k, query.type, {key.shape[0], key.shape[1], query.shape[2]});
     Expect("value", v, query.type, {key.shape[0], key.shape[1], value.shape[2]});
     REQUIRE(query.size() > 0 && key.size() > 0 && value.size() > 0);
+    REQUIRE(query.shape[0] <= 1 << 20 && key.shape[0] <= 1 << 20);
     REQUIRE(heads == query.shape[1] && heads <= 256 && heads % key.shape[1] == 0);
     REQUIRE(value.shape[2] <= query.shape[2] && query.shape[2] <= 768);
     REQUIRE(keep_prob > 0 && keep_prob <= 1 && inner_precise >= 0 && inner_precise <= 2);
@@ -134,7 +135,11 @@ struct Call : Options {
     if (!mask) return;
     bool is_matrix = mode <= 1 && mask->shape.size() == 2;
     REQUIRE(!is_matrix || (mask->shape == Shape{longest_queries, longest_keys}));
-    REQUIRE((mode != 0 && mode != 4) || pre + next > 0);
+    for (const Sequence& s : sequences) {  // even an empty one
+      bool banded = mode == 4 || (mode >= 7 && s.b == band_sequence);
+      REQUIRE((mode != 0 && !banded) || pre + next > 0);
+      REQUIRE(!banded || (-pre <= s.queries && -next <= s.keys));
+    }
   }
 
   void CheckShift(const aclTensor& pse) {
@@ -311,8 +316,8 @@ extern "C" int aclnnFlashAttentionUnpaddingScoreGradV2GetWorkspaceSize(
            {prefix, actualSeqQLen, actualSeqKvLen, qStartIdx, kvStartIdx, scale, keepProb,
             preTokens, nextTokens, headNum, layout, innerPrecise, sparseMode, pseType});
     c.CheckBackward();
-    REQUIRE(keepProb == 1 || dropMask);
-    if (keepProb == 1) c.drop.reset();
+    REQUIRE(float(keepProb) == 1 || dropMask);
+    if (float(keepProb) == 1) c.drop.reset();
     aclDataType type = c.query.type;
     Saved t{Expect("dy", dy, type, c.Rows(c.value.shape[2])),
             Expect("softmaxMax", softmaxMax, F32, c.Rows(8)),
