@@ -1,11 +1,14 @@
 """aclnnFlashAttentionVarLenScoreV2 and aclnnFlashAttentionUnpaddingScoreGradV2."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxaclnn.aclnn import real_shift as shifts
+from jaxaclnn.aclnn import strict as page
+from jaxaclnn.aclnn import unread
 from jaxaclnn.aclnn.sparse_modes import Mode, visibility
 from jaxaclnn.attention import backends, checks, vjp
 from jaxaclnn.attention.problem import Operands, Problem, Result
@@ -16,6 +19,7 @@ from jaxaclnn.core.numerics import ceil_div, segment_of_rows
 from jaxaclnn.dispatch import Request
 from jaxaclnn.errors import missing, require
 from jaxaclnn.vendor import limits, statistics
+from jaxaclnn.vendor.advice import advice
 from jaxaclnn.vendor.lengths import Sequences
 
 
@@ -76,16 +80,18 @@ def flash_attention_varlen_score_v2(
 
     where dist = |i + q_start_idx - j - kv_start_idx|. Arrays and lists may be traced; scalars are
     static. `attention_out` is differentiable by query, key, value and `real_shift`. Rows past the
-    last sequence give zeros. docs/aclnn.md has the sparse modes and every accepted shape.
+    last sequence give zeros. An argument that CANN accepts but ignores draws a warning.
+    docs/aclnn.md has the sparse modes and every accepted shape.
 
     Args:
         query: [Tq, N, D] in float16, bfloat16 or float32.
         key: [Tkv, Nkv, D] of the same type.
         value: [Tkv, Nkv, Dv] of the same type, with Dv <= D.
         real_shift: the bias in query's type, or float32 slopes for `pse_type` 2 and 3.
-        drop_mask: uint8 bits, 1 = keep; see `pack_drop_mask`. Without it there is no dropout.
+        drop_mask: uint8 bits, 1 = keep; see `pack_drop_mask`. Required if `keep_prob` < 1.
         padding_mask: never read, as in CANN.
-        atten_mask: bool or uint8, 1 = hidden. Without it every pair is visible, in every mode.
+        atten_mask: bool or uint8, 1 = hidden. Required in sparse modes 2 to 8. Without it, modes 0
+            and 1 see every pair.
         prefix: [B] lengths, for sparse modes 5 and 6.
         actual_seq_qlen: [B] running totals with no leading 0; they may end in zeros.
         actual_seq_kvlen: the same for keys.
@@ -98,7 +104,7 @@ def flash_attention_varlen_score_v2(
         inner_precise: 0, 1 or 2, all alike: a row that sees no key always gives zeros.
         sparse_mode: 0 to 8.
         softmax_layout: "TND" stores the statistics token by token instead of in CANN's order.
-        strict: also refuse sizes that CANN's chips do not take.
+        strict: also refuse the sizes and forms that CANN's operator page rules out.
         implementation: as in `varlen_attention`.
 
     Returns:
@@ -200,7 +206,8 @@ def _describe(**given: Any) -> tuple[Problem, Operands]:
     require(value.shape[2] <= depth, "value", f"Dv = {value.shape[2]}", f"at most D = {depth}")
     if given["input_layout"] is None:
         raise missing("input_layout", '"TND"')
-    arguments.one_of("input_layout", given["input_layout"], ("TND",))
+    with advice("the sequences lie end to end in [tokens, heads, head size]"):
+        arguments.one_of("input_layout", given["input_layout"], ("TND",))
     arguments.one_of("softmax_layout", given["softmax_layout"], ("", "TND"))
     if given["head_num"] is not None:
         head_num = arguments.static_int("head_num", given["head_num"])
@@ -212,7 +219,7 @@ def _describe(**given: Any) -> tuple[Problem, Operands]:
 
     ends = given["actual_seq_qlen"], given["actual_seq_kvlen"]
     sequences = Sequences.parse(*ends, len(query), len(key))
-    if arguments.static_bool("strict", given["strict"]):
+    if strict := arguments.static_bool("strict", given["strict"]):
         limits.attention(query.shape, len(key), sequences.count, given["prefix"] is not None)
     mode = Mode.parse(sparse_mode, given["atten_mask"], given["pre_tokens"], given["next_tokens"])
     fields = visibility(mode, given["atten_mask"], given["prefix"], sequences, query, key)
@@ -220,7 +227,7 @@ def _describe(**given: Any) -> tuple[Problem, Operands]:
 
     operands, shift = Operands(query, key, value), given["real_shift"]
     if shift is None:
-        require(pse_type == 1, "pse_type", pse_type, "1, because there is no real_shift")
+        require(pse_type == 1, "pse_type", pse_type, "a real_shift with any type but 1")
     else:
         require(sparse_mode != 7, "real_shift", "an array", "None in sparse mode 7")
         sequences.demand("real_shift", "an array", sequences.queries > 0, "None if some Sq is 0")
@@ -230,20 +237,29 @@ def _describe(**given: Any) -> tuple[Problem, Operands]:
             fields["alibi_shift"] = shifts.start_shift(*starts, mode, sequences)
             fields["alibi_root"] = pse_type == 3
         else:
-            bias, fields["bias_layout"] = shifts.bias(shift, mode, sequences, query, key)
+            bias, layout = shifts.bias(shift, mode, sequences, query, key)
             operands = operands._replace(bias=bias)
-            fields["bias_scale"] = scale if pse_type == 1 else 1.0
-    offsets = sequences.checked_offsets, sequences.key_offsets
-    return Problem(*offsets, scale, shares_statistics=True, **fields), operands
+            fields |= layout | {"bias_scale": scale if pse_type == 1 else 1.0}
+    offsets = sequences.query_offsets, sequences.key_offsets
+    problem = Problem(*offsets, scale, shares_statistics=True, **fields)
+    if strict:
+        page.check(problem, operands, given["atten_mask"], mode, sequences)
+    for name, reason in unread.in_attention(given, mode, sequences, (len(query), len(key))):
+        unread.warn(name, reason, depth=2)
+    return dataclasses.replace(problem, query_offsets=sequences.checked_offsets), operands
 
 
 def _dropout(drop_mask: Any, keep_prob: Any, sequences: Sequences, heads: int) -> dict[str, Any]:
     keep_prob = arguments.static_float("keep_prob", keep_prob)
     require(0 < keep_prob <= 1, "keep_prob", keep_prob, "a number in (0, 1]")
     if drop_mask is None:
+        if keep_prob < 1:
+            cures = "bits from pack_drop_mask, as none are drawn here; or else keep_prob=1"
+            raise missing("drop_mask", f"{cures}, for no dropout")
         return {}
-    bits = arguments.array("drop_mask", drop_mask, (jnp.uint8,))
-    arguments.shape("drop_mask", bits, bytes=None)
+    with advice("eight pairs to a byte, as pack_drop_mask packs them"):
+        bits = arguments.array("drop_mask", drop_mask, (jnp.uint8,))
+        arguments.shape("drop_mask", bits, bytes=None)
     got = f"{bits.size} bytes"
     require(bits.size <= INT32_MAX, "drop_mask", got, "fewer than 2^31")
     expected = "a bit for each of the N * sum(Sq * Skv) pairs"

@@ -5,14 +5,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxaclnn.aclnn import unread
 from jaxaclnn.core import arguments
 from jaxaclnn.core.arguments import INT32_MAX, ArrayInput
 from jaxaclnn.core.export import names_symbolic_sizes
-from jaxaclnn.errors import require
+from jaxaclnn.errors import missing, require
 from jaxaclnn.moe import api, backends
 from jaxaclnn.moe.problem import Combine
 from jaxaclnn.moe.weights import Int4Weights
 from jaxaclnn.vendor import limits
+from jaxaclnn.vendor.advice import advice
 from jaxaclnn.vendor.scale_words import decode_scale
 
 
@@ -63,7 +65,7 @@ def grouped_matmul_finalize_routing(
         row_index: [m] integers.
         dtype: 0, for float32. It and the two transposes have no other valid value.
         output_bs: the rows of y; None or 0 means m.
-        strict: also refuse sizes that CANN's chips do not take.
+        strict: also refuse sizes that CANN's chips do not take, and a `bias` of None.
         implementation: as in `jaxaclnn.grouped_matmul`.
 
     Returns:
@@ -86,8 +88,11 @@ def grouped_matmul_finalize_routing(
     require(x.size, "x", f"shape {x.shape}", "no empty axis")
     api.require_exact_sums("scale", weights)
     arguments.static_int("dtype", dtype, 0, 0)
-    for name, transposed in (("transpose_x", transpose_x), ("transpose_w", transpose_w)):
-        require(not arguments.static_bool(name, transposed), name, True, "False")
+    for name, transposed, stored in (
+        ("transpose_x", transpose_x, "x transposed to [m, k]"),
+        ("transpose_w", transpose_w, "w's int4 values transposed to [e, k, n]"),
+    ):
+        require(not arguments.static_bool(name, transposed), name, True, f"False, with {stored}")
 
     sizes = arguments.indices("group_list", group_list)
     arguments.shape("group_list", sizes, experts=experts)
@@ -105,11 +110,18 @@ def grouped_matmul_finalize_routing(
         require(shared_input.size, "shared_input", f"shape {shared_input.shape}", "no empty axis")
     placement = shared_input_weight, shared_input_offset
     shared = api.shared_term("shared_input", shared_input, *placement, (rows, n))
+    if shared is None and shared_input_offset:
+        unread.warn("shared_input_offset", "there is no shared_input", depth=1)
+    if shared is None and arguments.known(shared_input_weight) != 1:
+        unread.warn("shared_input_weight", "there is no shared_input", depth=1)
     x_scale = _floats("pertoken_scale", pertoken_scale, m=len(x))
-    bias = _floats("bias", bias, experts=experts, n=n)
+    with advice("it is what compensation_bias gives, and not a layer's bias"):
+        bias = _floats("bias", bias, experts=experts, n=n)
     if arguments.static_bool("strict", strict):
         shared_rows = 0 if shared is None else len(shared.rows)
         limits.grouped_matmul(len(x), weights.shape, weights.scale.shape[1], shared_rows, rows)
+        if bias is None:
+            raise missing("bias", f"compensation_bias(w, scale) on Ascend{limits.STRICT}")
     request = backends.request("grouped_matmul_finalize_routing", implementation)
     return api.finalize_routing(request, x, weights, sizes, x_scale, combine, shared, bias)
 
@@ -134,7 +146,8 @@ def _column_sums(weights: Int4Weights) -> jax.Array:
 
 
 def _weights(w: Any, scale: Any, offset: jax.Array | None) -> Int4Weights:
-    w = arguments.array("w", w, (jnp.int32, jnp.int4))
+    with advice("an int32 holds eight neighbouring columns, lowest first, and an int4 one"):
+        w = arguments.array("w", w, (jnp.int32, jnp.int4))
     arguments.shape("w", w, experts=None, k=None, columns=None)
     require(w.size, "w", f"shape {w.shape}", "no empty axis")
     if w.dtype == jnp.int4:

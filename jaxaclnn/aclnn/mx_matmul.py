@@ -14,6 +14,7 @@ from jaxaclnn.errors import invalid, require
 from jaxaclnn.mx import api, backends, vjp
 from jaxaclnn.mx.format import BLOCK, ELEMENT_TYPES, MXArray, scale_codes
 from jaxaclnn.vendor import scale_pairs
+from jaxaclnn.vendor.advice import advice
 
 
 @names_symbolic_sizes
@@ -56,11 +57,9 @@ def quant_batch_matmul_inplace_add(
     """
     for name, tensor in dict(x1=x1, x2=x2, x1_scale=x1_scale, x2_scale=x2_scale, y=y).items():
         arguments.raw_array(name, tensor)  # a missing tensor outranks every other fault
-    for name, given, only in (
-        ("transpose_x1", transpose_x1, True),
-        ("transpose_x2", transpose_x2, False),
-    ):
-        require(arguments.static_bool(name, given) == only, name, given, str(only))
+    for name, given, only in (("x1", transpose_x1, True), ("x2", transpose_x2, False)):
+        flag, expected = f"transpose_{name}", f"{only}, with {name} transposed so that k is first"
+        require(arguments.static_bool(flag, given) == only, flag, given, expected)
     arguments.static_bool("strict", strict)
     if isinstance(group_size, list | tuple):
         raise invalid("group_size", group_size, "one integer, 32, which stands for [1, 1, 32]")
@@ -88,7 +87,8 @@ def _operand(name: str, elements: Any, scales: Any, k: int | None) -> MXArray:
     arguments.shape(name, elements, k=k, columns=None)
     k, columns = elements.shape
     require(k, name, f"shape {elements.shape}", "k of at least 1")
-    codes = scale_codes(f"{name}_scale", scales)
+    with advice("code c stands for 2^(c - 127), so a scale's value cannot be cast to uint8"):
+        codes = scale_codes(f"{name}_scale", scales)
     if name == "x1" and codes.shape == (k, ceil_div(columns, 64), 2) != (
         ceil_div(k, 64),
         columns,
@@ -96,7 +96,8 @@ def _operand(name: str, elements: Any, scales: Any, k: int | None) -> MXArray:
     ):
         expected = "[k, m], with scales [k / 64, m, 2]: the stored arrays, not transposed views"
         raise invalid(name, f"shape {elements.shape} with scales {codes.shape}", expected)
-    arguments.shape(f"{name}_scale", codes, k_over_64=ceil_div(k, 64), columns=columns, pair=2)
+    with advice("the layout of paired_scales, which a plain reshape does not give"):
+        arguments.shape(f"{name}_scale", codes, k_over_64=ceil_div(k, 64), columns=columns, pair=2)
     return MXArray(elements, scale_pairs.unpaired(codes, ceil_div(k, BLOCK)))
 
 

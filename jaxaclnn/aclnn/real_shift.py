@@ -8,12 +8,17 @@ import numpy as np
 
 from jaxaclnn.aclnn.sparse_modes import Mode
 from jaxaclnn.attention import checks
-from jaxaclnn.attention.problem import Layout
 from jaxaclnn.core import arguments
 from jaxaclnn.core.arguments import INT32_MAX, Indices
 from jaxaclnn.errors import require
+from jaxaclnn.vendor.advice import advice
 from jaxaclnn.vendor.encodings import TABLE_ROWS
 from jaxaclnn.vendor.lengths import Sequences
+
+_FORMS = (
+    "a table comes from compressed_bias; any other bias is 1-D, each sequence's [N, Sq, Skv] or "
+    "[N, Skv] end to end with no padding; and slopes take pse_type 2 or 3"
+)
 
 
 def slopes(real_shift: Any, sequences: Sequences, heads: int) -> jax.Array:
@@ -35,16 +40,16 @@ def start_shift(q_start_idx: Any, kv_start_idx: Any, mode: Mode, sequences: Sequ
 
 def bias(
     real_shift: Any, mode: Mode, sequences: Sequences, query: jax.Array, key: jax.Array
-) -> tuple[jax.Array, Layout]:
-    values, heads = arguments.array("real_shift", real_shift, (query.dtype,)), query.shape[1]
-    forms = f"the compressed table [B or 1, {heads}, {TABLE_ROWS}, maxSkv] or a packed 1-D bias"
-    require(values.ndim in (1, 4), "real_shift", f"shape {values.shape}", forms)
+) -> tuple[jax.Array, dict[str, Any]]:
+    """The values, and the fields of a `Problem` that say how they are laid out."""
+    batch, heads = (sequences.count, 1), query.shape[1]
+    with advice(_FORMS):
+        values = arguments.array("real_shift", real_shift, (query.dtype,))
+        if values.ndim != 1:
+            arguments.shape("real_shift", values, B=batch, N=heads, rows=TABLE_ROWS, W=None)
     if values.ndim == 1:
-        return values, _packed_layout(values.size, sequences, heads, len(key))
+        return values, _flat_form(values.size, sequences, heads, len(key))
 
-    longest = int(sequences.keys.max()) if sequences.known else None
-    batch = (sequences.count, 1)
-    arguments.shape("real_shift", values, sequences=batch, heads=heads, rows=TABLE_ROWS, W=longest)
     got, keys = "a compressed table", sequences.keys
     square = (sequences.queries == keys) & (keys <= values.shape[3])
     sequences.demand("real_shift", got, square, "Sq = Skv <= W")
@@ -56,22 +61,27 @@ def bias(
     require(banded or mode.number in (2, 3), "real_shift", got, causal)
     if banded:
         sequences.demand("real_shift", got, keys <= mode.pre, causal)
-    return values, "diagonal"
+    return values, {"bias_layout": "diagonal"}
 
 
-def _packed_layout(size: int, sequences: Sequences, heads: int, keys: int) -> Layout:
-    got = f"{size} entries"
+def _flat_form(size: int, sequences: Sequences, heads: int, keys: int) -> dict[str, Any]:
+    got, each = f"{size} entries", size // heads
     require(size <= INT32_MAX, "real_shift", got, "fewer than 2^31")
+    by_key = by_pair = ""
     if sequences.known:
-        per_key, ragged = heads * int(sequences.key_offsets[-1]), heads * sequences.pairs()
-        expected = f"N * sum(Skv) = {per_key} or N * sum(Sq * Skv) = {ragged}"
-        require(size in (per_key, ragged, heads * keys), "real_shift", got, expected)
-        return "ragged" if size == ragged != per_key else "per_key"
-    if size == heads * keys:
-        return "per_key"
-    enough = sequences.pairs_at_most(size // heads)
-    sequences.demand("real_shift", got, enough, "N * Tkv or N * sum(Sq * Skv) entries")
-    return "ragged"
+        by_key, by_pair = (f" = {heads * int(x)}" for x in (sequences.totals[1], sequences.pairs()))
+    expected = (
+        f"each sequence's [N, Skv] or [N, Sq, Skv], end to end: "
+        f"N * sum(Skv){by_key} or N * sum(Sq * Skv){by_pair}"
+    )
+    require(size % heads == 0, "real_shift", got, expected)
+    full = sequences.pairs_are(each)
+    # Spare keys may have entries too, but that is the last form to be tried.
+    per_key = (sequences.totals[1] == each) | (~full & (each == keys))
+    sequences.demand_of_all("real_shift", got, per_key | full, expected)
+    if sequences.known:
+        return {"bias_layout": "per_key" if per_key else "ragged"}
+    return {"bias_layout": "ragged", "bias_per_key": per_key if each <= keys else None}
 
 
 def _start(name: str, value: Any) -> Indices:

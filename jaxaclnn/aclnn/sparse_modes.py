@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -26,11 +27,19 @@ class Mode(NamedTuple):
     def parse(cls, sparse_mode: int, atten_mask: Any, pre_tokens: Any, next_tokens: Any) -> "Mode":
         pre = arguments.static_int("pre_tokens", pre_tokens)
         following = arguments.static_int("next_tokens", next_tokens)
+        if atten_mask is None and sparse_mode > 1:
+            cures = f"{_mask_for(sparse_mode)}; or else sparse_mode=0, in which rows see every key"
+            raise missing("atten_mask", cures)
         if atten_mask is not None and sparse_mode in (0, 4):
             got = f"{pre} with next_tokens {following}"
             require(pre + following >= 0, "pre_tokens", got, "a sum of at least 0")
         number = None if atten_mask is None else sparse_mode
         return cls(number, bounded_reach(pre), bounded_reach(following))
+
+
+def _mask_for(number: int) -> str:
+    maker = {5: "a dense mask", 6: "prefix_mask()"}.get(number, "triangle_mask()")
+    return f"{maker} in sparse mode {number}"
 
 
 def visibility(
@@ -39,14 +48,17 @@ def visibility(
     if mode.number is None:
         return {}
     fields = _ranges(mode, prefix, sequences)
-    if mode.number in (0, 1, 5):
-        return fields | _dense(atten_mask, sequences, query.shape[1], (len(query), len(key)))
-    # The compressed masks stand for a pattern, so their values are never read.
     mask = arguments.raw_array("atten_mask", atten_mask)
     typed = mask.dtype in (np.bool_, np.uint8) or isinstance(atten_mask, list | tuple)
     require(typed, "atten_mask", f"dtype {mask.dtype}", "bool or uint8, with 1 where hidden")
-    shape, maker = (PREFIX_SHAPE, "prefix") if mode.number == 6 else (TRIANGLE_SHAPE, "triangle")
-    expected = f"{shape} in sparse mode {mode.number}, as {maker}_mask() gives"
+    if mode.number in (0, 1, 5):
+        mask, tokens = arguments.booleans("atten_mask", atten_mask), (len(query), len(key))
+        return fields | _dense(mask, sequences, query.shape[1], tokens) | {"mask_hides": True}
+    shape = PREFIX_SHAPE if mode.number == 6 else TRIANGLE_SHAPE
+    expected = (
+        f"{shape} from {_mask_for(mode.number)}, whose values are never read; "
+        "a mask of your own takes mode 0, 1 or 5"
+    )
     require(mask.shape == shape, "atten_mask", f"shape {mask.shape}", expected)
     return fields
 
@@ -101,23 +113,29 @@ def _ranges(mode: Mode, prefix: Any, sequences: Sequences) -> dict[str, Any]:
 
 
 def _dense(
-    atten_mask: Any, sequences: Sequences, heads: int, tokens: tuple[int, int]
+    mask: jax.Array, sequences: Sequences, heads: int, tokens: tuple[int, int]
 ) -> dict[str, Any]:
-    mask = arguments.booleans("atten_mask", atten_mask)
-    leading = ((), (1, 1), (sequences.count, 1), (sequences.count, heads))
-    per_sequence = mask.ndim >= 2 and mask.shape[:-2] in leading
+    got, leading = f"shape {mask.shape}", ((1, 1), (sequences.count, 1), (sequences.count, heads))
+    longest = totals = ""
     if sequences.known:
-        longest = int(sequences.queries.max()), int(sequences.keys.max())
-        totals = int(sequences.query_offsets[-1]), int(sequences.key_offsets[-1])
-        per_sequence = per_sequence and mask.shape[-2:] == longest
-        packed = not per_sequence and mask.shape in (totals, tokens)
-        forms = f"{longest} or the packed {totals}"
-    else:
-        packed, forms = mask.shape == tokens, f"(maxSq, maxSkv) or the packed {tokens}"
-    expected = f"{forms}; the first may have the leading axes {' or '.join(map(str, leading[1:]))}"
-    require(packed or per_sequence, "atten_mask", f"shape {mask.shape}", expected)
-    if not packed:
-        covered = (sequences.queries <= mask.shape[-2]) & (sequences.keys <= mask.shape[-1])
-        sequences.demand("atten_mask", f"shape {mask.shape}", covered, "it to cover every sequence")
-        mask = mask if mask.ndim == 4 else mask[None, None]
-    return {"mask": mask, "mask_layout": "packed" if packed else "padded", "mask_hides": True}
+        longest, totals = (f" = {list(map(int, x))}" for x in (sequences.longest, sequences.totals))
+    expected = (
+        f"[sum Sq, sum Skv]{totals} or {list(tokens)}, indexed by packed row; or "
+        f"[maxSq, maxSkv]{longest}, indexed by position inside each sequence, which may be larger "
+        f"if it has the leading axes {' or '.join(map(str, dict.fromkeys(leading)))}"
+    )
+    require(mask.ndim == 2 or mask.shape[:-2] in leading, "atten_mask", got, expected)
+    if mask.ndim == 4:
+        covered = (sequences.queries <= mask.shape[2]) & (sequences.keys <= mask.shape[3])
+        sequences.demand("atten_mask", got, covered, "it to cover every sequence")
+        return {"mask": mask}
+
+    # Where the two forms have one shape, they also have one meaning.
+    shared = sequences.longest_is(mask.shape)
+    packed = True if mask.shape == tokens else sequences.totals_are(mask.shape)
+    sequences.demand_of_all("atten_mask", got, shared | packed, expected)
+    is_too_large = mask.shape[0] > tokens[0] or mask.shape[1] > tokens[1]
+    if is_too_large or (sequences.known and shared):
+        return {"mask": mask[None, None]}
+    at_corner = None if sequences.known or packed is True else ~packed
+    return {"mask": mask, "mask_layout": "packed", "mask_at_corner": at_corner}

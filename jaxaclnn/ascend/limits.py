@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxaclnn.errors import AclnnError
+from jaxaclnn.vendor.limits import STRICT
 
 
 def outside(check: Callable[..., None], *sizes: Any) -> str | None:
@@ -11,5 +12,5 @@ def outside(check: Callable[..., None], *sizes: Any) -> str | None:
     try:
         check(*sizes)
     except AclnnError as error:
-        return error.args[0].removesuffix(" (strict=True)")
+        return error.args[0].removesuffix(STRICT)
     return None

@@ -60,7 +60,8 @@ def vendor(q, k, v, dy, *, actual_seq_qlen, actual_seq_kvlen, **options):
             place = (b % len(shift), n, np.maximum(r, 0), np.where(r >= 0, j, j - r))
             index = np.ravel_multi_index(place, shift.shape, mode="clip")
         else:
-            index = heads * cu_kv[b] + n * skv[b] + j if shift.size == heads * cu_kv[-1] else pair
+            full = shift.size == heads * earlier[-1] != heads * cu_kv[-1]
+            index = pair if full else heads * cu_kv[b] + n * skv[b] + j
         return index, scale if pse == 1 else 1
 
     def block(b, n, i, j, d):

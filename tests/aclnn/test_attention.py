@@ -118,7 +118,8 @@ def test_sparse_modes_with_traced_lengths(backend, mode, lengths, seed):
     skv = np.maximum(skv, sq + 1) if tall else skv
     tail = (0, 3 - len(sq))
     traced = {name: np.pad(totals, tail) for name, totals in ends(sq, skv).items()}
-    traced["prefix"] = np.pad(rng.integers(np.maximum(skv - sq, 0), skv + 1), tail)
+    if mode in (5, 6):
+        traced["prefix"] = np.pad(rng.integers(np.maximum(skv - sq, 0), skv + 1), tail)
     dense = {0: (1, 1, *on.longer((9, 9))), 1: on.longer((28, 31)), 5: (3, 4, *on.longer((9, 9)))}
     traced["atten_mask"] = PREFIX if mode == 6 else TRIANGLE
     if mode in dense:
@@ -134,7 +135,7 @@ CAUSAL = {"atten_mask": TRIANGLE, "sparse_mode": 2}
 FORMS = {
     "per_key": (RAGGED, {"real_shift": (4 * 20,), "pse_type": 0, "atten_mask": (9, 10)}),
     "full": (RAGGED, {"real_shift": (4 * 82,), "atten_mask": (3, 1, 9, 10), "drop_mask": (48,)}),
-    "slopes": (RAGGED, {"real_shift": (4,), "pse_type": 2, "q_start_idx": [3, 99]}),
+    "slopes": (RAGGED, {"real_shift": (4,), "pse_type": 2, "q_start_idx": [3]}),
     "roots": (RAGGED, {"real_shift": (3, 4), "pse_type": 3, "kv_start_idx": [2], **CAUSAL}),
     "cut": (
         ([4, 6], [9, 6]),
@@ -175,7 +176,7 @@ def draw_form(backend, form, rng):
         "drop_mask": lambda shape: rng.integers(0, 256, shape, "u1"),
     }
     options = {k: makers[k](x) if isinstance(x, tuple) else x for k, x in options.items()}
-    options |= ends(*lengths) | {"scale_value": 0.4, "keep_prob": 0.6}
+    options |= ends(*lengths) | {"scale_value": 0.4, "keep_prob": 0.6 if form == "full" else 1}
     return traits(backend).draw(rng, *lengths, rows=(17, 20)), options
 
 
@@ -207,7 +208,7 @@ def test_a_table_reaches_rows_that_it_does_not_store(rng):
         (([3], [5]), {"sparse_mode": 3}, "00011 00001 00000"),
         (([3], [5]), {"sparse_mode": 4, "pre_tokens": 1, "next_tokens": 1}, "10001 11000 11100"),
         (([3], [5]), {"sparse_mode": 6, "prefix": [4]}, "00001 00001 00000"),
-        (([3], [5]), {"sparse_mode": 2, "atten_mask": None}, "00000 00000 00000"),
+        (([3], [5]), {"sparse_mode": 1, "atten_mask": None}, "00000 00000 00000"),
         (
             ([3, 2], [3, 6]),
             {"sparse_mode": 7, "pre_tokens": 6, "next_tokens": -2},
@@ -360,7 +361,7 @@ def test_drop_bits_past_2_to_the_32():
 def test_a_traced_prefix_leaves_known_lengths_known(rng):
     arrays = draw(rng, [3, 2], heads=(2, 2), rows=(8, 8))
     options = {"sparse_mode": 6, "atten_mask": PREFIX, **ends([3, 2], [3, 2])}
-    options["real_shift"] = rng.standard_normal(10, "f4")  # per key, which only the lengths show
+    options["real_shift"] = rng.standard_normal(10, "f4")
     traced = {"prefix": np.array([2, 1])}
     got = jax.jit(functools.partial(both_ways, "reference", **options))(arrays, traced)
     assert_matches(got, vendor(*arrays, **traced, **options))

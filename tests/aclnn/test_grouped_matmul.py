@@ -4,8 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import checkify
 
-from jaxaclnn import aclnn
+from jaxaclnn import AclnnError, aclnn
 from jaxaclnn.aclnn import grouped_matmul_finalize_routing as finalize
 from tests.ascend.harness import beyond
 from tests.backends import assert_transforms_on
@@ -237,12 +238,49 @@ def test_only_strict_holds_the_chips_limits(name, change):
         shapes = {"x": ((m, k), "i1"), "w": ((e, k, n // 8), "i4"), "scale": ((e, groups, n), "f4")}
         shapes |= {"group_list": ((e,), "i4"), "row_index": ((m,), "i4")}
         shapes["shared_input"] = (shared, n), jnp.bfloat16
+        shapes["bias"] = (e, n), "f4"
         arrays = {key: jax.ShapeDtypeStruct(*shape) for key, shape in shapes.items()}
-        return jax.eval_shape(lambda a: finalize(**a, bias=None, strict=strict), arrays)
+        return jax.eval_shape(lambda a: finalize(**a, strict=strict), arrays)
 
     assert trace(False, **change).dtype == np.float32
     with refused(name):
         trace(True, **change)
+
+
+def test_strict_wants_the_bias():
+    call = {"x": np.ones((1, 2048), "i1"), "w": np.ones((1, 2048, 896), "i4")}
+    with refused("bias", 161001):
+        finalize(**ONE_ROW | call | {"scale": np.ones((1, 1, 7168))}, bias=None, strict=True)
+
+
+@pytest.mark.parametrize("name", ["shared_input_weight", "shared_input_offset"])
+def test_options_of_an_absent_shared_input_draw_a_warning(name):
+    with pytest.warns(UserWarning, match=f"{name} is ignored") as caught:
+        jax.eval_shape(lambda: finalize(**ONE_ROW, bias=None, **{name: 2}))
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize(
+    ("words", "change"),
+    [
+        ("not a layer's bias", {"bias": np.ones((1, 8), jnp.bfloat16)}),
+        ("eight neighbouring columns", {"w": np.ones((1, 2, 8), "i1")}),
+        ("transposed to", {"transpose_w": True}),
+    ],
+)
+def test_an_error_names_the_convention_where_the_obvious_cure_is_wrong(words, change):
+    with pytest.raises(AclnnError, match=words):
+        finalize(**ONE_ROW | {"bias": None} | change)
+
+
+def test_surplus_counts_and_stray_rows_are_dropped_with_no_error():
+    def call(rows):
+        return finalize(np.int8([[10, -3]] * 3), ONE_ROW["w"], **options, **rows)
+
+    options = {"scale": ONE_ROW["scale"], "bias": None, "implementation": "reference"}
+    rows = {"group_list": np.int32([7]), "row_index": np.int32([1, 9, -1])}
+    error, traced = jax.jit(checkify.checkify(call))(rows)
+    assert error.get() is None and call(rows)[:, 0].tolist() == traced[:, 0].tolist() == [0, 31, 0]
 
 
 @pytest.mark.optimized

@@ -121,3 +121,16 @@ def test_torch_npus_conventions_get_advice():
         aclnn.quant_batch_matmul_inplace_add(x1=x.T, x1_scale=scales.swapaxes(0, 1), **call)
     with pytest.raises(ValueError, match="one integer, 32"):
         aclnn.quant_batch_matmul_inplace_add(x1=x, x1_scale=scales, group_size=[1, 1, 32], **call)
+
+
+@pytest.mark.parametrize(
+    ("words", "change"),
+    [
+        ("plain reshape", {"x1_scale": np.ones((16, 128), "u1")}),
+        ("cannot be cast", {"x1_scale": np.ones((8, 128, 2), "f4")}),
+        ("k is first", {"transpose_x2": True}),
+    ],
+)
+def test_an_error_names_the_convention_where_the_obvious_cure_is_wrong(words, change):
+    with pytest.raises(ValueError, match=words):
+        call(**change)

@@ -1,10 +1,14 @@
 """Reads dense masks, biases and drop bits one block at a time, in the layout they came in."""
 
+import dataclasses
+import functools
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxaclnn.attention.problem import Extent, Layout, Pairs, Problem, extent
+from jaxaclnn.attention.problem import Layout, Pairs, Problem, extent
 
 
 def locate(problem: Problem, layout: Layout, table: jax.Array, pairs: Pairs) -> list[jax.Array]:
@@ -14,16 +18,16 @@ def locate(problem: Problem, layout: Layout, table: jax.Array, pairs: Pairs) -> 
     if layout == "padded":  # [B, N, Sq, Skv]
         index = [sequence, head, i, j]
     elif layout == "packed":  # [Tq, Tkv]
-        first = sizes.first_query, sizes.first_key
-        row, key = (_unless(problem.mask_at_corner, x, 0) for x in first)
+        row, key = sizes.first_query, sizes.first_key
+        if problem.mask_at_corner is not None:
+            row, key = (jnp.where(problem.mask_at_corner, 0, x) for x in (row, key))
         index = [row + i, key + j]
-    elif layout == "per_key":
-        index = [_per_key(sizes, pairs)]
+    elif layout == "per_key":  # each sequence's [N, Skv], end to end
+        index = [heads * sizes.first_key + head * sizes.keys + j]
     elif layout == "ragged":  # each sequence's [N, Sq, Skv], end to end
         areas = jnp.diff(problem.query_offsets) * jnp.diff(problem.key_offsets)
         earlier = _sum_of_earlier(areas)[sequence]
-        own = heads * earlier + (head * sizes.queries + i) * sizes.keys + j
-        index = [_unless(problem.bias_per_key, own, _per_key(sizes, pairs))]
+        index = [heads * earlier + (head * sizes.queries + i) * sizes.keys + j]
     else:  # the last rows of a square [B, N, W, W]; earlier rows slide down their diagonals
         row = i - (table.shape[3] - table.shape[2])
         index = [sequence, head, jnp.maximum(row, 0), j - jnp.minimum(row, 0)]
@@ -34,17 +38,11 @@ def locate(problem: Problem, layout: Layout, table: jax.Array, pairs: Pairs) -> 
     ]
 
 
-def _per_key(sizes: Extent, pairs: Pairs) -> jax.Array:
-    """The index into each sequence's [N, Skv], end to end."""
-    return pairs.head.size * sizes.first_key + pairs.head * sizes.keys + pairs.j
-
-
-def _unless(flag: jax.Array | None, usual: jax.Array, other: jax.Array | int) -> jax.Array:
-    return usual if flag is None else jnp.where(flag, other, usual)
-
-
 def read(problem: Problem, layout: Layout, table: jax.Array, pairs: Pairs) -> jax.Array:
     """The entries for `pairs`. A pair beyond the table gets the nearest entry."""
+    if layout == "ragged" and problem.bias_per_key is not None:
+        block = jnp.broadcast_shapes(*(x.shape for x in pairs))
+        return _by_form(problem, lambda p, x: jnp.broadcast_to(read(p, x, table, pairs), block))
     index = tuple(locate(problem, layout, table, pairs))
     return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
@@ -56,12 +54,11 @@ def accumulate(
 
     No scatter gets two nonzero values for one entry, since a GPU would add them in any order.
     """
+    if layout == "ragged" and problem.bias_per_key is not None:
+        return _by_form(problem, lambda p, x: accumulate(p, x, table, pairs, values))
     index = jnp.broadcast_arrays(*locate(problem, layout, table, pairs))
     shared_axes = [axis for axis in range(3) if index[0].shape[axis] == 1]
     values = values.sum(shared_axes, keepdims=True)
-    if problem.bias_per_key is not None:  # if it is true, the rows share their entries
-        in_first_row = jnp.zeros_like(values).at[:, 0].set(values.sum(1))
-        values = jnp.where(problem.bias_per_key, in_first_row, values)
     if layout != "diagonal":
         return table.at[tuple(index)].add(values, wrap_negative_indices=False)
 
@@ -69,6 +66,13 @@ def accumulate(
         return table.at[tuple(place[:, row] for place in index)].add(values[:, row])
 
     return lax.fori_loop(0, values.shape[1], add_row, table)
+
+
+def _by_form(problem: Problem, use: Callable[[Problem, Layout], jax.Array]) -> jax.Array:
+    """A branch for each form of a flat bias, since one for each key has far fewer entries."""
+    settled = dataclasses.replace(problem, bias_per_key=None)
+    per_key, ragged = (functools.partial(use, settled, x) for x in ("per_key", "ragged"))
+    return lax.cond(problem.bias_per_key, per_key, ragged)
 
 
 def read_bits(problem: Problem, bits: jax.Array, pairs: Pairs) -> jax.Array:
