@@ -4,12 +4,14 @@ After adding one, run `python -m tests.test_public_api` and commit `public_api.t
 gain an optional argument; any other change to a line breaks somebody.
 """
 
+import ast
 import inspect
 import re
 from pathlib import Path
 
 import jaxaclnn
 from jaxaclnn import aclnn, ascend, precompile
+from tests.test_package import PUBLIC
 
 PINNED = Path(__file__).with_name("public_api.txt")
 
@@ -64,6 +66,16 @@ def test_the_reference_has_every_name():
     page = (PINNED.parents[1] / "docs/api.md").read_text()
     listed = re.findall(r"(?m)^::: jaxaclnn\.(\w+)$", page)
     assert sorted(listed) == sorted([*jaxaclnn.__all__, "ascend", "precompile"])
+
+
+def test_no_docstring_example_is_left_out_of_those_that_run():
+    """Read from the source, where no name can hide another."""
+    run = {inspect.getdoc(value) for value in PUBLIC.values()}
+    texts = (path.read_text() for path in Path(jaxaclnn.__file__).parent.rglob("*.py"))
+    nodes = (node for text in texts if ">>>" in text for node in ast.walk(ast.parse(text)))
+    kinds = ast.Module | ast.ClassDef | ast.FunctionDef
+    written = [ast.get_docstring(node) or "" for node in nodes if isinstance(node, kinds)]
+    assert [text for text in written if ">>>" in text and text not in run] == []
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from jax.experimental import checkify
 
 from jaxaclnn.aclnn import flash_attention_varlen_score_v2 as forward
 from tests.aclnn.attention_oracle import vendor
-from tests.aclnn.test_attention import assert_matches, both_ways, compiled, ends
+from tests.aclnn.test_attention import assert_matches, compiled, ends
 from tests.attention.harness import SMALL_TILES, column, each_backend_with_tables
 from tests.attention.oracle import draw
 from tests.support import assert_close, stack
@@ -32,8 +32,9 @@ def check(backend, rng, forms, tables, **options):
         arrays = draw(rng, *sizes, heads=(2, 1), rows=ROWS)
         want = vendor(*arrays, **lengths, **tables, **options)
         assert_matches(compiled(backend, **options)(arrays, lengths | tables), want)
-        known = forward(*arrays[:3], **lengths, **tables, **options, implementation="reference")
-        assert_close(known.attention_out, want.out)
+        if backend == "reference":
+            known = forward(*arrays[:3], **lengths, **tables, **options, implementation=backend)
+            assert_close(known.attention_out, want.out)
 
 
 @each_backend_with_tables
@@ -54,11 +55,9 @@ def test_each_example_of_a_vmap_has_its_own_forms(rng):
     tables = {"atten_mask": np.eye(2, 4, 1, bool), "real_shift": rng.standard_normal(8, "f4")}
     forms = ends([1, 1], [3, 1]), ends([0, 2], [4, 2])  # packed and per key; shared and full
     arrays = draw(rng, [6], heads=(2, 1))
-    step = functools.partial(both_ways, SMALL_TILES, arrays, **tables)
-    got = jax.jit(jax.vmap(step))(stack(forms))
-    for example, lengths in enumerate(forms):
-        own = jax.tree.map(lambda x, example=example: np.asarray(x)[example], got)
-        assert_matches(own, vendor(*arrays, **lengths, **tables))
+    attend = functools.partial(forward, *arrays[:3], **tables, implementation=SMALL_TILES)
+    got = jax.jit(jax.vmap(attend))(**stack(forms)).attention_out
+    assert_close(got, [vendor(*arrays, **lengths, **tables).out for lengths in forms])
 
 
 @pytest.mark.parametrize("traced", [False, True])

@@ -69,6 +69,9 @@ class Standin:
         self.library.standin_calls.restype = self.library.standin_faults.restype = ctypes.c_char_p
         self.fail_at = self.library.standin_fail_at
 
+    def lack(self, operator):
+        self.library.standin_lack(operator.encode())
+
     def calls(self):
         """The operators that were planned since the last time."""
         return self.library.standin_calls().decode().splitlines()
@@ -116,6 +119,7 @@ def watched(cann, cache):
             yield standin
         finally:
             standin.fail_at(0)
+            standin.lack("")
             for array in jax.live_arrays():  # a call that is still running owns descriptors
                 with contextlib.suppress(jax.errors.JaxRuntimeError):
                     array.block_until_ready()

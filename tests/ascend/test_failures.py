@@ -1,5 +1,6 @@
 """What is missing or goes wrong is named, and nothing leaks."""
 
+import functools
 import os
 import re
 import shutil
@@ -8,15 +9,15 @@ import sys
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
 
 from jaxaclnn import ascend, explain
 from jaxaclnn.ascend import build, plugin
-from jaxaclnn.dispatch.trials import trial
 from tests import compat
 from tests.ascend.harness import COMPILER, LIBRARIES, Standin, ascend_device, build_standin, forget
-from tests.ascend.programs import PROGRAMS, errors_of_each_step, mx_matmul
-from tests.dispatch import trials
+from tests.ascend.programs import PROGRAMS, errors_of_each_step, grouped_matmul, mx_matmul
+from tests.support import assert_trees_close
 
 pytestmark = [pytest.mark.stand_in, pytest.mark.sampled]
 
@@ -101,21 +102,28 @@ def test_packages_of_custom_operators_come_first_in_their_order(broken, cann, tm
     assert [Standin(library).calls() for library in libraries] == [[MX], []]
 
 
-def test_a_chip_that_has_the_symbol_but_cannot_run_it(standin, no_verdicts, monkeypatch):
-    """Each step fails in turn, up to the one that such a chip refuses."""
-    hold, reasons = trial.hold, []
-
-    def failing(*arguments):
-        standin.fail_at(len(reasons) + 1)
-        return hold(*arguments)
-
-    monkeypatch.setattr(trial, "hold", failing)
-    while not reasons or f"{MX}GetWorkspaceSize failed with status 561002" not in reasons[-1]:
-        shutil.rmtree(no_verdicts, ignore_errors=True)
-        trials.forget(monkeypatch)
-        with pytest.warns(RuntimeWarning, match="'ascend' kernel .* failed: it does not run"):
-            reasons.append(explain(mx_matmul, ACC, None)[0].reason)
-    assert (mx_matmul(ACC, None) == 71).all()
+@pytest.mark.parametrize(
+    ("target", "function", "x"),
+    [
+        pytest.param(plugin.ATTENTION, *PROGRAMS["attention"], marks=pytest.mark.slow),
+        pytest.param(plugin.ATTENTION_GRAD, *PROGRAMS["attention"], marks=pytest.mark.slow),
+        (
+            plugin.GROUPED_MATMUL,
+            functools.partial(grouped_matmul, n=7168),
+            np.ones((4, 2048), "i1"),
+        ),
+        (plugin.MX_MATMUL, mx_matmul, ACC),
+    ],
+    ids=list(plugin.OPERATORS),
+)
+def test_a_chip_that_has_the_symbol_but_cannot_run_it(standin, no_verdicts, target, function, x):
+    """As the Ascend 950 is for int4 weights, and several products are for attention."""
+    operator, run = plugin.OPERATORS[target], jax.jit(function, static_argnums=1)
+    standin.lack(operator)
+    refused = f"it does not run: .*{operator}GetWorkspaceSize failed with status 561003"
+    with pytest.warns(RuntimeWarning, match=f"'ascend' kernel .* failed: {refused}"):
+        got = jax.device_get(run(x, None))
+    assert_trees_close(got, run(x, "reference"))
 
 
 def test_huaweis_plugin_is_recognised_and_the_probe_decides(cann, monkeypatch, ascend_cache):

@@ -19,7 +19,7 @@ std::recursive_mutex mutex;
 using Lock = std::lock_guard<std::recursive_mutex>;
 std::map<const void*, std::string> live;
 std::map<void*, size_t> allocations;
-std::string violations, calls, reply;
+std::string violations, calls, reply, lacking;
 int steps_to_failure = 0;
 
 // Each of XLA's threads has a stream of its own here.
@@ -152,6 +152,7 @@ aclTensor Expect(const char* name, T tensor, aclDataType type, const Shape& shap
 int Plan(const char* name, u64* size, aclOpExecutor** executor,
          const std::function<aclOpExecutor(std::string&)>& plan) {
   if (Sabotaged(name + std::string("GetWorkspaceSize"))) return 561002;
+  if (Lock lock(mutex); lacking == name) return Failure(561003, "this chip has no such kernel");
   try {
     std::string line = name;
     *executor = Track(new aclOpExecutor(plan(line)), "executor");
@@ -251,6 +252,12 @@ int aclrtMemcpy(void* to, size_t room, const void* from, size_t size, int kind) 
 void standin_fail_at(int step) {
   Lock lock(mutex);
   steps_to_failure = step;
+}
+
+// Makes the chip one whose libraries have the operator `name`, but that cannot run it.
+void standin_lack(const char* name) {
+  Lock lock(mutex);
+  lacking = name;
 }
 
 // A line for each first phase that passed since the last time.
