@@ -3,8 +3,10 @@
 import argparse
 import contextlib
 import importlib.util
+import io
 import json
 import math
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -23,6 +25,8 @@ def main(argv: list[str] | None = None) -> int:
     generation = {name: x for name in _GENERATION if (x := getattr(options, name)) is not None}
     if generation and not options.prompts:
         parser.error(f"--{next(iter(generation)).replace('_', '-')} needs --prompt")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # whose encoding may lack what the model writes
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         absent = [name for name in EXTRAS if importlib.util.find_spec(name) is None]
         if absent:
@@ -33,8 +37,6 @@ def main(argv: list[str] | None = None) -> int:
     except DemoError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
-    except KeyboardInterrupt:
-        return 130
     return 0
 
 
@@ -120,4 +122,7 @@ def _temperature(text: str) -> float:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:  # the few that `jaxaclnn._interrupts` lets through
+        os._exit(130)  # Python can crash in its own exit, while a trial's thread is inside XLA

@@ -1,7 +1,9 @@
 """The demo with prompts, against a NumPy model that reads the whole text for each token."""
 
+import io
 import json
 import os
+import sys
 
 import pytest
 
@@ -80,6 +82,16 @@ def test_the_text_follows_each_prompt(folder, greedy, capsys):
     want = [" ".join([one, *(WORDS[i] for i in greedy(one, 5))]) for one in PROMPTS]
     out, err = capsys.readouterr()
     assert out == "\n\n".join(want) + "\n" and "decode" in err
+
+
+def test_a_terminal_that_lacks_a_character(monkeypatch):
+    def run(model, steps, options, stream):
+        print(*options.prompts, file=stream, flush=True)
+        return {"tokens_per_second": {}}
+
+    monkeypatch.setattr(complete, "run", run)
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(written := io.BytesIO(), "ascii"))
+    assert main(["--prompt", "café"]) == 0 and written.getvalue() == b"caf\\xe9\n"
 
 
 def test_text_streams_in_whole_characters():

@@ -1,14 +1,18 @@
 """Ctrl-C, sent at the moments that are worst for a `KeyboardInterrupt`."""
 
 import os
+import runpy
 import signal
 import subprocess
 import sys
 import types
+from unittest import mock
 
 import pytest
 
 from jaxaclnn import _interrupts
+from jaxaclnn.demo import __main__ as command_line
+from jaxaclnn.demo import run
 from jaxaclnn.dispatch.trials import verdicts
 from jaxaclnn.ffi import cache
 
@@ -52,6 +56,14 @@ def interrupted(folder, moment, *arguments, handler="default_int_handler"):
 def test_it_ends_with_130_and_no_traceback(folder, moment, launch):
     options = "--model", str(folder), "--prompt", "cat", "--new-tokens", "1"
     assert interrupted(folder, moment, *launch, *options) == (130, "")
+
+
+def test_a_keyboard_interrupt_skips_pythons_own_exit(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["demo"])
+    monkeypatch.setattr(run, "run", mock.Mock(side_effect=KeyboardInterrupt))
+    monkeypatch.setattr(os, "_exit", ended := mock.Mock())
+    runpy.run_path(command_line.__file__, run_name="__main__")
+    ended.assert_called_once_with(130)
 
 
 def test_a_background_job_goes_on(tmp_path):
