@@ -1,5 +1,6 @@
 """Loads a Granite MoE checkpoint in Hugging Face's format, from the hub or from a folder."""
 
+import contextlib
 import dataclasses
 import os
 import re
@@ -58,7 +59,17 @@ def find(name: str) -> Checkpoint:
 def tokenizer(checkpoint: Checkpoint) -> text.Tokenizer:
     """It adds no special tokens, and leaves them out of the text."""
     path = checkpoint.folder / _TOKENIZER
-    try:
+
+    @contextlib.contextmanager
+    def failures() -> Iterator[None]:
+        try:
+            yield
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:  # a panic in its Rust has no narrower type
+            raise text.damaged(path, error) from None
+
+    with failures():
         loaded: Any = Tokenizer.from_file(str(path))
         if hasattr(loaded, "compile"):  # since tokenizers 1.0
             loaded.padding = loaded.truncation = None
@@ -66,17 +77,12 @@ def tokenizer(checkpoint: Checkpoint) -> text.Tokenizer:
         else:
             loaded.no_padding()
             loaded.no_truncation()
-    except Exception:  # older versions raise no narrower type
-        raise DemoError(f"{path} is missing or damaged: fetch the checkpoint again") from None
 
+    @failures()
     def encode(words: str) -> list[int]:
-        try:
-            return loaded.encode(words, add_special_tokens=False).ids
-        except Exception as error:
-            cause = " ".join(str(error).split())
-            raise DemoError(f"{path} cannot encode the text: {cause}") from None
+        return loaded.encode(words, add_special_tokens=False).ids
 
-    return text.Tokenizer(encode, loaded.decode)
+    return text.Tokenizer(encode, failures()(loaded.decode))
 
 
 def load(checkpoint: Checkpoint) -> Params:

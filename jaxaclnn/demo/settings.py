@@ -1,12 +1,12 @@
 """A checkpoint's config.json and generation_config.json, read as transformers reads them."""
 
 import dataclasses
-import json
+import os
 import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxaclnn.demo import OTHER_MODEL, DemoError
+from jaxaclnn.demo import OTHER_MODEL, DemoError, text
 from jaxaclnn.demo.model import Config
 
 CONFIG, GENERATION = "config.json", "generation_config.json"
@@ -60,9 +60,9 @@ class Settings(NamedTuple):
 
 def read(name: str, folder: Path) -> Settings:
     path = folder / CONFIG
-    stored = _json(path)
-    if stored is None:
+    if not os.path.isfile(path):
         raise DemoError(f"{name} has no readable {CONFIG}: {OTHER_MODEL}")
+    stored = text.read_json(path)
     stored |= _rope(path, stored)
     for setting, supported in _ARCHITECTURE.items():
         _require(name, setting, stored.get(setting), supported)
@@ -79,8 +79,7 @@ def read(name: str, folder: Path) -> Settings:
 def end_tokens(folder: Path) -> frozenset[int]:
     """Those that end a completion. It refuses other rules of decoding, as the demo has none."""
     path = folder / (GENERATION if (folder / GENERATION).exists() else CONFIG)
-    if (stored := _json(path)) is None:
-        raise DemoError(f"{path} is damaged: fetch the checkpoint again")
+    stored = text.read_json(path)
     for setting, neutral in _DECODING.items():
         if stored.get(setting) not in (None, neutral):
             raise DemoError(
@@ -91,14 +90,6 @@ def end_tokens(folder: Path) -> frozenset[int]:
     if any(type(token) is not int for token in ends):
         raise _invalid(path, "eos_token_id")
     return frozenset(ends)
-
-
-def _json(path: Path) -> dict[str, Any] | None:
-    try:
-        stored = json.loads(path.read_bytes())
-    except (OSError, ValueError):
-        return None
-    return stored if isinstance(stored, dict) else None
 
 
 def _rope(path: Path, stored: dict[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """The safetensors files of a checkpoint's folder."""
 
 import contextlib
-import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import safetensors
 
-from jaxaclnn.demo import DemoError
+from jaxaclnn.demo import DemoError, text
 
 INDEX, FILES = "model.safetensors.index.json", "model*.safetensors"
 _FLOATS = ("F16", "BF16", "F32", "F64")
@@ -45,9 +44,11 @@ def files(folder: Path) -> list[Path]:
     index, single = folder / INDEX, folder / "model.safetensors"
     if index.exists():
         try:
-            listed = {folder / x for x in json.loads(index.read_bytes())["weight_map"].values()}
-        except (OSError, ValueError, TypeError, KeyError, AttributeError):
-            raise DemoError(f"{index} is damaged: fetch the checkpoint again") from None
+            listed = {folder / x for x in text.read_json(index)["weight_map"].values()}
+        except (TypeError, KeyError, AttributeError):
+            raise DemoError(
+                f"{index} has no valid weight_map: fetch the checkpoint again"
+            ) from None
         # Saving in one file over an earlier save removes the shards, but not their index.
         if not single.exists() or any(path.exists() for path in listed):
             return sorted(listed)
@@ -90,13 +91,8 @@ def _is_finite(tensor: jax.Array) -> jax.Array:
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[Any]:
     try:
-        path.open("rb").close()  # safetensors does not say why it cannot
-    except OSError as error:
-        raise DemoError(
-            f"cannot read {path} ({error.strerror}): restore it, or fetch the checkpoint again"
-        ) from None
-    try:
+        path.open("rb").close()  # safetensors reports any cause as a missing file
         with safetensors.safe_open(path, "numpy") as file:
             yield file
-    except (OSError, safetensors.SafetensorError):
-        raise DemoError(f"{path} is damaged: fetch the checkpoint again") from None
+    except (OSError, safetensors.SafetensorError) as error:
+        raise text.damaged(path, error) from None

@@ -1,12 +1,13 @@
-"""Text as paragraphs."""
+"""Text files, as paragraphs or as JSON."""
 
 import codecs
+import json
 import random
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxaclnn.demo import DemoError
 
@@ -42,6 +43,21 @@ def read(path: Path) -> list[str]:
     if not found:
         raise DemoError(f"{path} is empty: give --text a file with at least one paragraph")
     return found
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return {**json.loads(path.read_bytes())}
+    except (OSError, ValueError, TypeError) as error:
+        raise damaged(path, error) from None
+
+
+def damaged(path: Path, error: BaseException) -> DemoError:
+    """The error for a checkpoint's file, with its reader's reason."""
+    cause = " ".join(str(error).split())
+    return DemoError(
+        f"{path} is missing or damaged ({cause}): correct it, or fetch the checkpoint again"
+    )
 
 
 def python_docs() -> tuple[list[str], list[str]]:

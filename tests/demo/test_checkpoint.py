@@ -16,6 +16,7 @@ pytestmark = pytest.mark.extended
 
 INDEX = "model.safetensors.index.json"
 NO_UNKNOWN_WORD = {"type": "WordLevel", "vocab": {"cat": 0}, "unk_token": "?"}
+PANICKING = {"type": "Precompiled", "precompiled_charsmap": None}
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
@@ -65,10 +66,12 @@ def save(folder, tensors, **settings):
         ("config.json", {"attention_multiplier": None}, "no valid attention_multiplier"),
         ("config.json", {"num_hidden_layers": 2**50}, "has model.layers.2."),
         ("adapter_config.json", b"{}", "has an adapter"),
-        (INDEX, b'{"weight_map": {"lm_head.weight": "gone"}}', "gone (No such file"),
+        (INDEX, b'{"weight_map": {"lm_head.weight": "gone"}}', "No such file"),
         (INDEX, b"[]", "damaged"),
+        (INDEX, b"{}", "no valid weight_map"),
+        ("tokenizer.json", {"normalizer": PANICKING}, "tokenizer.json"),
         ("tokenizer.json", {"model": NO_UNKNOWN_WORD}, "tokenizer.json"),
-        ("config.json", b"{", "no readable config.json"),
+        ("config.json", b'{\n"a": 1,,', "line 2"),
         ("config.json", None, "no readable config.json"),
         ("tokenizer.json", None, "missing or damaged"),
         ("model-00001-of-00002.safetensors", b"cut", "damaged"),
