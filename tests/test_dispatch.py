@@ -50,6 +50,22 @@ def test_explain_sees_inside_a_function_that_is_already_compiled():
         ]
 
 
+def test_explaining_again_traces_nothing_again():
+    """So memory stays flat. Removing dead code under `checkpoint` must spare the choices."""
+    traces = []
+
+    @jax.jit
+    @jax.grad
+    @jax.checkpoint
+    def model(x):
+        traces.append(None)
+        return (jaxaclnn.varlen_attention(x, x, x, [0, 4], implementation="xla") ** 2).sum()
+
+    for _ in range(3):
+        assert explain(model, X[:, None]) == [Choice("varlen_attention", "xla", "requested")]
+    assert len(traces) == 1
+
+
 @pytest.mark.parametrize("operator", CALLS)
 def test_calls_outside_jit_compile_once(operator, caplog):
     function, (args, options) = getattr(jaxaclnn, operator), CALLS[operator]

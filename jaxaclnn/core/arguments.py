@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxaclnn.core import compat
 from jaxaclnn.core.reporting import report
 from jaxaclnn.errors import invalid, missing, require
 
@@ -46,6 +47,8 @@ def raw_array(name: str, value: Any) -> Any:
     value = unwrapped(value)
     if value is None:
         raise missing(name, "an array")
+    if isinstance(value, jax.Ref):
+        raise invalid(name, "a reference", "an array: pass ref[...], and store the result yourself")
     if isinstance(value, jax.Array):
         return value
     traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
@@ -87,6 +90,12 @@ def factors(name: str, value: Any) -> jax.Array:
     floating = jnp.issubdtype(result.dtype, jnp.floating)
     require(floating or written_out, name, f"dtype {result.dtype}", "a floating-point type")
     return jnp.asarray(result, jnp.float32)
+
+
+def summand(name: str, value: Any) -> jax.Array:
+    """Floats that are added to float32 ones, so that float64 would be rounded anyway."""
+    result = array(name, value, (*FLOATS, *[jnp.float64] * compat.setting("jax_enable_x64")))
+    return result.astype(jnp.float32) if result.dtype == jnp.float64 else result
 
 
 def booleans(name: str, value: Any) -> jax.Array:

@@ -22,14 +22,17 @@ from jaxaclnn.core import sharding
 Rule = Callable[[Callable[..., Any], Sequence[bool], Sequence[jax.Array]], Sequence[jax.Array]]
 
 
-class _Batched(core.Primitive):
+class Call(core.Primitive):
+    """A primitive that holds programs."""
+
     multiple_results = True
 
     def is_high(self, *_: Any, **__: Any) -> bool:
+        """Whatever JAX must rewrite in them, it does when they are traced again to be lowered."""
         return False
 
 
-_batched = _Batched("jaxaclnn_batched")
+_batched = Call("jaxaclnn_batched")
 
 
 def one_after_another(
@@ -131,7 +134,7 @@ def _jvp(arrays: Any, tangents: Any, *, program: Any, rule: Rule) -> Any:
 
 def jvp_by_some(whole: Callable[..., Any], arrays: Any, tangents: Any) -> Any:
     """A primitive's JVP rule from a function that it equals: `jax.jvp`, less the symbolic zeros."""
-    moving = [place for place, x in enumerate(tangents) if type(x) is not ad.Zero]
+    moving = [place for place, x in enumerate(tangents) if x is not None and type(x) is not ad.Zero]
 
     def function(*some: jax.Array) -> Any:
         given = dict(zip(moving, some, strict=True))

@@ -26,6 +26,8 @@ GATHERS_BFLOAT16 = jax.__version_info__ >= (0, 11, 2)
 SUMS_BFLOAT16_ON_ANY_MESH = jax.__version_info__ >= (0, 12, 2)
 # Older versions gather arrays along those axes, on the way into it and out of it.
 KEEPS_UNMAPPED_SPLITS = jax.__version_info__ >= (0, 11, 2)
+# Their `custom_vmap` takes no reference under `jit`.
+BATCHES_REFERENCES = jax.__version_info__ >= (0, 12)
 
 
 class Program(NamedTuple):
@@ -113,6 +115,12 @@ def checkify_rules() -> tuple[dict[Any, Callable[..., Any]], Callable[..., Any]]
         return internals.error_checks, internals.error_checks[internals.check_p]
     except (ImportError, AttributeError, KeyError):
         return None
+
+
+def keep_though_unused(primitive: Any) -> None:
+    """Spares a primitive with no operands from the removal of dead code."""
+    rules = importlib.import_module("jax.interpreters.partial_eval").dce_rules
+    rules[primitive] = lambda *arguments: ([], arguments[-1])  # their number differs by version
 
 
 def mosaic_capability() -> tuple[int, int] | None:

@@ -1,7 +1,6 @@
 """What the operators need to behave under `shard_map`, `vmap` and `grad`."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
@@ -15,6 +14,11 @@ Tree = TypeVar("Tree")
 
 # Field metadata that keeps a dataclass field out of its pytree's leaves.
 STATIC = {"static": True}
+
+_STAY_IN_FLOATS = (
+    "keep what is trained, and all that is computed from it, in floating point; dequantize() "
+    "turns quantized weights into floats, and mx_linear trains in MXFP8"
+)
 
 
 def varying_axes(tree: Any) -> frozenset[Any]:
@@ -53,33 +57,22 @@ def full(shape: tuple[int, ...], value: float, dtype: DTypeLike, *, like: Any) -
     return vary(jnp.full(shape, value, dtype), varying_axes(like))
 
 
-def map_under_vmap(function: Callable[..., Tree], *operands: Any) -> Tree:
-    """Calls `function`, which `vmap` will run once for each example.
-
-    Batching a loop with a traced trip count makes every step select over its whole carry, which
-    is quadratic when the carry is the output.
-    """
-    return jax.custom_batching.sequential_vmap(function)(*operands)
-
-
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _undifferentiable(message: str, tree: Any) -> Any:
+def forbid_tangents(message: str, tree: Any) -> Any:
+    """Returns `tree`, and raises `message` if it is differentiated."""
     return tree
 
 
-@_undifferentiable.defjvp
+@forbid_tangents.defjvp
 def _refuse_gradient(message: str, primals: Any, tangents: Any) -> Any:
     raise NotImplementedError(message)
 
 
-def forbid_gradient(operator: str, tree: Tree) -> Tree:
-    """Returns `tree`, and raises if it is differentiated: rounding would give a silent zero."""
-    advice = (
-        "use the floating-point form for training, or apply jax.lax.stop_gradient to its arguments"
-    )
-    return _undifferentiable(f"{operator} has no gradient: {advice}", tree)
+def forbid_gradient(operator: str, tree: Tree, advice: str = _STAY_IN_FLOATS) -> Tree:
+    """For where rounding would give a silent zero. The advice must keep gradients right."""
+    return forbid_tangents(f"{operator} has no gradient: {advice}", tree)
 
 
 def forbid_second_order(operator: str, tree: Tree) -> Tree:
     """Likewise inside a gradient rule, where a cast of bits would give that zero."""
-    return _undifferentiable(f"{operator} has no derivative of its gradient", tree)
+    return forbid_tangents(f"{operator} has no derivative of its gradient", tree)

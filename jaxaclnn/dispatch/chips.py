@@ -54,6 +54,7 @@ class Gpu(NamedTuple):
         return (self.shared_bytes + 1024) // blocks - 1024
 
 
+_HOPPERS = r"\bG?H(100|200|800)[A-Z]*\b"  # a virtual GPU has a suffix, as in "H100L-2-24C"
 # By name, for an abstract device that this process does not have. The first match counts.
 _CHIPS: dict[str, Tpu | Gpu] = {
     r"^TPU v5( lite|e)$": Tpu("v5e", 128 * _MIB, LANES),
@@ -61,11 +62,11 @@ _CHIPS: dict[str, Tpu | Gpu] = {
     r"^TPU v6( lite|e)$": Tpu("v6e", 128 * _MIB, 2 * LANES),
     r"^TPU7x?$": Tpu("7x", 64 * _MIB, 2 * LANES, native_e4m3=True),
     # A MIG instance of n slices, as in "MIG 3g.40gb", has at least 14 multiprocessors for each.
-    **{rf"\bG?H(100|200|800)\b.*MIG {n}g": Gpu((9, 0), 14 * n) for n in range(1, 5)},
+    **{rf"{_HOPPERS}.*MIG {n}g": Gpu((9, 0), 14 * n) for n in range(1, 5)},
     r"\bH20\b": Gpu((9, 0), 78),
-    r"\bG?H(100|200|800)\b.*PCIe": Gpu((9, 0), 114),
-    r"\bG?H(100|200|800)\b": Gpu((9, 0), 132),
-    r"^NVIDIA A(100|800)\b": Gpu((8, 0), 108),
+    rf"{_HOPPERS}.*PCIe": Gpu((9, 0), 114),
+    _HOPPERS: Gpu((9, 0), 132),
+    r"^(NVIDIA|GRID) A(100|800)[A-Z]*\b": Gpu((8, 0), 108),
     r"^NVIDIA A30\b": Gpu((8, 0), 56),
     r"^NVIDIA L4\b": Gpu((8, 9), 58),
     r"^NVIDIA (L20|L40S?|GeForce RTX 40\d0|RTX \d{3,4}.* Ada)\b": Gpu((8, 9), 128),

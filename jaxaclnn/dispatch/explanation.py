@@ -1,15 +1,24 @@
-"""Tells a user which back end each call gets."""
+"""Tells a user which back end each call gets.
 
-from collections.abc import Callable
+A choice is an operation without effect in the traced program, so `jit`'s caches keep it too.
+"""
+
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import jax
+from jax.extend import core
+from jax.interpreters import mlir
 
-# Part of jit's cache key, so that `explain` also hears from functions that were traced before.
-_listener = jax.make_user_context(None)
+from jaxaclnn.core import compat
+
+# Part of jit's cache key, so that only `explain` gets programs that hold their choices.
+_explaining = jax.make_user_context(False)
 _remarks = jax.make_user_context(())
+_chosen = core.Primitive("jaxaclnn_chosen")
+_chosen.multiple_results = True
 
 
 @dataclass(frozen=True)
@@ -23,14 +32,13 @@ class Choice:
 
 def record(choice: Choice) -> None:
     """Tells a surrounding `explain` about `choice`."""
-    log = _listener.value
-    if log is not None:
+    if is_explaining():
         reason = "; ".join([choice.reason, *_remarks.value])
-        log.choices.append(Choice(choice.operator, choice.backend, reason))
+        _chosen.bind(choice=Choice(choice.operator, choice.backend, reason))
 
 
 def is_explaining() -> bool:
-    return _listener.value is not None
+    return _explaining.value
 
 
 def remarked(remark: str) -> AbstractContextManager[Any]:
@@ -62,12 +70,25 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[
         positional, named = jax.tree.unflatten(tree, merged)
         function(*positional, **named)
 
-    log = _Log()
-    with _listener(log):
-        jax.eval_shape(call, traced)
-    return list(dict.fromkeys(log.choices))
+    compat.keep_though_unused(_chosen)
+    with _explaining(True):
+        program = jax.make_jaxpr(call)(traced)
+    return list(dict.fromkeys(_choices_in(program, set())))
 
 
-class _Log:
-    def __init__(self) -> None:
-        self.choices: list[Choice] = []
+def _choices_in(program: Any, visited: set[int]) -> Iterator[Choice]:
+    if id(program) in visited:
+        return
+    visited.add(id(program))
+    for equation in program.eqns:
+        for value in equation.params.values():
+            for part in value if isinstance(value, tuple | list) else (value,):
+                if isinstance(part, Choice):
+                    yield part
+                elif hasattr(part, "eqns"):
+                    yield from _choices_in(part, visited)
+
+
+_chosen.def_impl(lambda choice: [])
+_chosen.def_abstract_eval(lambda choice: [])
+mlir.register_lowering(_chosen, lambda context, choice: [])

@@ -14,21 +14,12 @@ from jax.extend import core
 from jax.interpreters import ad, mlir
 
 from jaxaclnn.core import compat
-from jaxaclnn.core.batching import jvp_by_some
+from jaxaclnn.core.batching import Call, jvp_by_some
 from jaxaclnn.core.export import symbolic_shapes
 from jaxaclnn.core.sharding import is_automatic, mesh_of, on_shard
 from jaxaclnn.dispatch.backends import Hardware
 
-
-class _WherePossible(core.Primitive):
-    multiple_results = True
-
-    def is_high(self, *_: Any, **__: Any) -> bool:
-        """Whatever JAX must rewrite in either path, it does when `_lower` traces that path."""
-        return False
-
-
-_where_possible = _WherePossible("jaxaclnn_where_possible")
+_where_possible = Call("jaxaclnn_where_possible")
 
 
 class Paths(NamedTuple):

@@ -7,29 +7,21 @@ stands inside a primitive, because `vmap` may bring one more split axis, which n
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 from jax.extend import core
-from jax.interpreters import batching, mlir
+from jax.interpreters import ad, batching, mlir
 
 from jaxaclnn.core import compat, sharding
-from jaxaclnn.core.batching import to_front
+from jaxaclnn.core.batching import Call, to_front
 from jaxaclnn.core.transforms import vary, varying_axes
 from jaxaclnn.dispatch import automatic, chips
 from jaxaclnn.dispatch.explanation import remarked
 from jaxaclnn.dispatch.layouts import Layout, NamedAxes, Shard
 
-
-class _OverDevices(core.Primitive):
-    multiple_results = True
-
-    def is_high(self, *_: Any, **__: Any) -> bool:
-        return False
-
-
-_over_devices = _OverDevices("jaxaclnn_over_devices")
+_over_devices = Call("jaxaclnn_over_devices")
 
 
 def is_needed(arrays: Any, named: NamedAxes | None = None) -> bool:
@@ -180,6 +172,12 @@ def _batch(arrays: Any, axes: Any, *, layout: Layout, **_: Any) -> Any:
     return results, [0] * len(results)
 
 
+def _jvp(*_: Any, **__: Any) -> NoReturn:
+    raise NotImplementedError(
+        "A call that a mesh splits has no derivative of its gradient: call it inside jax.shard_map"
+    )
+
+
 def _lower(context: Any, *operands: Any, program: Any, whole: Any, layout: Layout) -> Any:
     lowered = compat.program_of(context)
     asks_xla = lowered.takes_callbacks and automatic.PLATFORMS.issuperset(lowered.platforms)
@@ -195,3 +193,4 @@ def _run(*arrays: Any, program: Any, **_: Any) -> Any:
 _over_devices.def_abstract_eval(lambda *_, program, **__: program.out_avals)
 mlir.register_lowering(_over_devices, _lower)
 batching.primitive_batchers[_over_devices] = _batch
+ad.primitive_jvps[_over_devices] = _jvp

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from jaxaclnn.core.transforms import forbid_tangents
 from jaxaclnn.dispatch import chips, lowering
 from jaxaclnn.dispatch.backends import INTERPRET, Backend, Registry
 from jaxaclnn.dispatch.chips import Chip
@@ -20,6 +21,7 @@ _PALLAS_NAMES = ("pallas_tpu", "pallas_gpu", "pallas_ampere")
 _KERNEL_NAMES = ("cpu", *_PALLAS_NAMES, "ascend")
 _OTHER_NAMES = (*(name + INTERPRET for name in _PALLAS_NAMES), "xla", "reference")
 _DISABLE = "JAXACLNN_DISABLE"
+_APART = "the forward pass does not run on it"
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,11 @@ class Request:
     chip: Chip | None = None  # set by the first pass, since later ones may be traced elsewhere
     disabled: frozenset[str] = frozenset()  # what `None` must not pick
     split: NamedAxes | None = None  # a checked `split=`
+    earlier: str | None = None  # the back end of a pass whose roundings this one has to repeat
+
+    @property
+    def is_interpreted(self) -> bool:
+        return self.name is not None and self.name.endswith(INTERPRET)
 
     def pinned(self, *call: Any) -> "Request":
         """With the chip that `call` is being traced for."""
@@ -48,18 +55,14 @@ class Plan:
     portable: "Plan | None" = None  # for a program that turns out unable to hold the back end
     exportable: bool = True  # if not, an exported program is one of those
 
-    @property
-    def is_interpreted(self) -> bool:
-        return _interprets(self.tiles)
-
     def run(self, *arrays: Any, **options: Any) -> Any:
         """Calls the pass with `arrays`, the static `options` and the tiles."""
         own = self._bound(options)
-        if self.portable is None:
+        if (hardware := self.backend.hardware) is None:
             return own(*arrays)
-        assert self.backend.hardware is not None
         refusal = self.request.name and str(_refused(self.request, self.request.name, ""))
-        hardware = self.backend.hardware
+        if self.portable is None:  # Pallas would take a cast of bits for a constant
+            return own(*forbid_tangents(f"{refusal}it has no forward-mode derivative", arrays))
         hardware = hardware if self.exportable else dataclasses.replace(hardware, exportable=False)
         paths = lowering.Paths(hardware, self.portable._bound(options), refusal)
         return lowering.where_possible(paths, own, *arrays)
@@ -151,6 +154,7 @@ def _fastest(request: Request, call: tuple[Any, ...], pending: Pending) -> tuple
         if backend.hardware is not None and backend.hardware.serves(chip):
             reason = (
                 (backend.name in request.disabled and f"{_DISABLE} lists it")
+                or (request.earlier not in (None, backend.name) and _APART)
                 or lowering.refusal(call)
                 or backend.any_refusal(chip, *call)  # which may compile a library
                 or backend.hardware.compiler_refusal(chip)

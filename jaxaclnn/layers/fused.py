@@ -10,7 +10,8 @@ from jax import ShapeDtypeStruct
 from jax.typing import DTypeLike
 
 from jaxaclnn import dispatch
-from jaxaclnn.core.transforms import forbid_gradient, map_under_vmap, vary
+from jaxaclnn.core.passes import map_under_vmap
+from jaxaclnn.core.transforms import forbid_gradient, vary
 from jaxaclnn.dispatch import Backend, Plan, Registry, partitioning
 from jaxaclnn.layers import sample
 from jaxaclnn.layers.activations import swiglu

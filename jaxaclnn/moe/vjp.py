@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jaxaclnn import dispatch
 from jaxaclnn.core.batching import one_after_another, with_rule
 from jaxaclnn.core.numerics import operand_type, take_rows
-from jaxaclnn.core.transforms import forbid_gradient, full, map_under_vmap, vary
+from jaxaclnn.core.passes import map_under_vmap
+from jaxaclnn.core.transforms import forbid_gradient, full, vary
 from jaxaclnn.dispatch import partitioning
 from jaxaclnn.dispatch.plans import Plan, Request
 from jaxaclnn.moe import backends, sharded

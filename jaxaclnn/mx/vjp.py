@@ -8,7 +8,8 @@ import jax.numpy as jnp
 
 from jaxaclnn import dispatch
 from jaxaclnn.core import sharding
-from jaxaclnn.core.transforms import forbid_gradient, full, map_under_vmap, vary
+from jaxaclnn.core.passes import map_under_vmap
+from jaxaclnn.core.transforms import forbid_gradient, full, vary
 from jaxaclnn.dispatch import Plan, Request, partitioning
 from jaxaclnn.mx import backends, sharded
 from jaxaclnn.mx.format import MXArray

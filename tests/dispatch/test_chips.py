@@ -22,8 +22,10 @@ needs_kernels = pytest.mark.skipif(not compat.HAS_KERNELS, reason="an older jax 
 
 def test_chips_under_their_other_names():
     assert chips.Chip("TPU7").tpu == chips.Chip("TPU7x").tpu != chips.V5E.tpu
-    sliced = chips.Chip("NVIDIA H100 80GB HBM3 MIG 2g.20gb")
-    assert sliced.is_hopper and sliced.gpu.multiprocessors <= 32
+    for name in ("NVIDIA H100 80GB HBM3 MIG 2g.20gb", "NVIDIA H100L-2-24C MIG 2g.24gb"):
+        assert chips.Chip(name).is_hopper and chips.Chip(name).gpu.multiprocessors <= 32
+    assert chips.Chip("NVIDIA H100XM-80C").is_hopper
+    assert chips.Chip("GRID A100D-40C").gpu == chips.A100.gpu
 
 
 @pytest.mark.parametrize(

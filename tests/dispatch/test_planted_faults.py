@@ -24,9 +24,7 @@ REPORT = r".*`python -m jaxaclnn.selfcheck`"
         ("wrong_gradient", "backward", "result.key has"),
     ],
 )
-def test_a_faulty_pass_takes_xla_and_the_other_keeps_its_kernel(
-    fault, which, cause, no_verdicts, monkeypatch
-):
+def test_a_faulty_pass_takes_xla(fault, which, cause, no_verdicts, monkeypatch):
     planted.install(monkeypatch, **{which: getattr(planted, fault)})
     verdict = f"its trial for attention's {which} pass failed: {cause}"
     with pytest.warns(RuntimeWarning) as heard:
@@ -34,9 +32,12 @@ def test_a_faulty_pass_takes_xla_and_the_other_keeps_its_kernel(
         forward, backward = explain(planted.model(), planted.WEIGHTS, planted.X)
     (warning,) = heard
     assert re.search(f"'stand_in' kernel on cpu, because {verdict}{REPORT}", str(warning.message))
-    failed, kept = (forward, backward) if which == "forward" else (backward, forward)
+    failed, other = (forward, backward) if which == "forward" else (backward, forward)
     assert failed.backend == "xla" and re.search(f"not stand_in: {verdict}", failed.reason)
-    assert kept.backend == "stand_in" and "passed its trial" in kept.reason
+    if which == "forward":
+        assert other.backend == "xla" and "the forward pass does not run on it" in other.reason
+    else:
+        assert other.backend == "stand_in" and "passed its trial" in other.reason
 
 
 def test_by_name_the_fault_shows(no_verdicts, monkeypatch):

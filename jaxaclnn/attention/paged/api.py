@@ -24,6 +24,7 @@ from jaxaclnn.errors import require
 
 _FP8 = jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.float8_e4m3fnuz, jnp.float8_e5m2fnuz
 _CACHE_TYPES = (*arguments.FLOATS, *_FP8)
+_FOR_TRAINING = "train with varlen_attention, which needs no cache"
 
 
 @overload
@@ -141,7 +142,8 @@ def paged_attention(
     operands = Operands(query, keys, values, slopes=slopes, sinks=sinks)
     return_lse = arguments.static_bool("return_lse", return_lse)
     request = _request("paged_attention", implementation, backends.FORWARD, split, key_pages)
-    result = _attend(request, *forbid_gradient("paged_attention", (problem, operands, paging)))
+    call = forbid_gradient("paged_attention", (problem, operands, paging), _FOR_TRAINING)
+    result = _attend(request, *call)
     return (result.out, softmax.log_sum_exp(result)) if return_lse else result.out
 
 
@@ -183,7 +185,8 @@ def write_pages(
     first = arguments.expect("kv_lengths", counts, counts >= new, expected) - new
     paging = _with_pages_in_use(paging, len(pages), offsets, first)
     request = _request("write_pages", implementation, backends.WRITE, split, pages)
-    return _write(request, *forbid_gradient("write_pages", (pages, rows)), paging, offsets, first)
+    pages, rows = forbid_gradient("write_pages", (pages, rows), _FOR_TRAINING)
+    return _write(request, pages, rows, paging, offsets, first)
 
 
 _attend = jax.jit(sharded.forward, static_argnums=0)

@@ -11,7 +11,8 @@ from jaxaclnn.attention.paged import backends
 from jaxaclnn.attention.paged.problem import Paging, Write
 from jaxaclnn.attention.problem import Operands, Problem, Result, result_shapes
 from jaxaclnn.core import sharding
-from jaxaclnn.core.transforms import map_under_vmap, vary
+from jaxaclnn.core.passes import map_under_vmap
+from jaxaclnn.core.transforms import vary
 from jaxaclnn.dispatch import partitioning
 
 _HEADS: Any = ". heads"
