@@ -5,7 +5,7 @@ from typing import Literal, Unpack, overload
 import jax
 
 from jaxaclnn.attention import backends, vjp
-from jaxaclnn.attention.description import WindowSize, describe
+from jaxaclnn.attention.description import WindowSize, describe, with_spare_sequences
 from jaxaclnn.attention.options import VarlenOptions
 from jaxaclnn.core import arguments
 from jaxaclnn.core.arguments import ArrayInput
@@ -101,7 +101,8 @@ def varlen_attention(
         prefix_lengths: [B], with `is_causal`: these first keys are visible to every row.
         mask: [B or 1, N or 1, Sq, Skv], bool or uint8, True where visible, indexed by position
             inside the sequence. Sq and Skv cover the longest sequence, or are 1 to broadcast.
-        bias: floats shaped like `mask`.
+            Or [Tq, Tkv], indexed by packed row.
+        bias: floats with the four axes of `mask`.
         alibi_slopes: [N] or [B, N], positive for the usual penalty.
         logit_softcap: c in cap(x) = c * tanh(x / c).
         sinks: [N], one more logit in each row's softmax, which has no value.
@@ -149,6 +150,7 @@ def varlen_attention(
         dropout_key=dropout_key,
         head_offset=head_offset,
     )
+    problem, operands = with_spare_sequences(problem, operands)
     return_lse = arguments.static_bool("return_lse", return_lse)
     named = checked_split(split, operands, heads=operands.query.shape[1])
     request = backends.request("varlen_attention", implementation, named)

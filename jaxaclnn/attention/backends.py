@@ -98,5 +98,10 @@ class Planned:
         d_lse: jax.Array,
         wanted: Collection[str],
     ) -> Operands:
-        plan = plan_backward(self.first.request, problem, operands, wanted)
+        """Two back ends round a large logit differently, so the weights come from only one."""
+        request = replace(self.first.request, earlier=self.first.backend.name)
+        plan = plan_backward(request, problem, operands, wanted)
+        if plan.backend.name != request.earlier and not problem.shares_statistics:
+            assert self.first.portable is not None
+            result = self.first.portable.run(problem, operands)
         return plan.run(problem, operands, result, d_out, d_lse, wanted=wanted)

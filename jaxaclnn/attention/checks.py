@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxaclnn.attention.formula.ranges import MAX_ROWS, positions
+from jaxaclnn.attention.formula.ranges import MAX_ROWS
 from jaxaclnn.attention.problem import Ranges
 from jaxaclnn.core import arguments, sharding
 from jaxaclnn.core.arguments import Indices
@@ -84,8 +84,12 @@ def key_ranges(value: Any, rows: int, query_offsets: Indices, key_offsets: Indic
     xp, later = arguments.namespace(query_offsets), np.arange(1, rows, dtype=np.int32)
     next_offset = query_offsets[xp.searchsorted(query_offsets[:-1], later)]
     may_fall = (next_offset == later) | (later >= query_offsets[-1])
-    sequence, _ = positions(jnp.asarray(query_offsets), rows)
-    first, keys = (jnp.asarray(x)[sequence] for x in (key_offsets, lengths(key_offsets)))
+    # In NumPy where it can be, so that no program depends on the number of sequences.
+    sequence = xp.searchsorted(query_offsets[1:-1], np.arange(rows, dtype=np.int32), side="right")
+    first, keys = (
+        arguments.namespace(x, sequence).asarray(x)[sequence]
+        for x in (key_offsets, lengths(key_offsets))
+    )
 
     def rising(edge: Indices) -> jax.Array:
         expected = "starts and stops that never fall within a sequence"

@@ -1,9 +1,11 @@
 """Turns attention's arguments into one checked description, which every back end takes."""
 
+import dataclasses
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxaclnn.attention import checks
 from jaxaclnn.attention.formula.ranges import bounded_reach
@@ -65,8 +67,9 @@ def describe(
         expected = "bool, True where visible; an additive mask of 0 and -inf goes in `bias`"
         require(not jnp.issubdtype(dtype, jnp.floating), "mask", f"dtype {dtype}", expected)
         mask = arguments.booleans("mask", mask)
-    bias = None if bias is None else arguments.array("bias", bias)
-    for name, table in (("mask", mask), ("bias", bias)):
+    bias = None if bias is None else arguments.summand("bias", bias)
+    is_packed = mask is not None and mask.shape == (len(query), len(key))
+    for name, table in (("mask", None if is_packed else mask), ("bias", bias)):
         if table is not None:
             query_offsets, key_offsets = _fit_table(name, table, heads, query_offsets, key_offsets)
     terms = checks.terms(alibi_slopes, sinks, logit_softcap, sequences, heads)
@@ -83,11 +86,39 @@ def describe(
         key_ranges=key_ranges,
         prefix=prefix_lengths,
         mask=mask,
+        mask_layout="packed" if is_packed else "padded",
         softcap=logit_softcap,
         alibi_shift=checks.lengths(key_offsets - query_offsets) if shifted else None,
         **_dropout(dropout_rate, dropout_key, head_offset),
     )
     return problem, Operands(query, key, value, bias, alibi_slopes, sinks)
+
+
+def with_spare_sequences(problem: Problem, operands: Operands) -> tuple[Problem, Operands]:
+    """Adds empty ones up to a power of two, or each new count would compile an eager call anew."""
+    count, tables = problem.query_offsets.size - 1, (problem.mask, operands.bias)
+    if (
+        not all(isinstance(x, np.ndarray) for x in (problem.query_offsets, problem.key_offsets))
+        or any(x is not None and x.ndim == 4 and len(x) > 1 for x in tables)
+        or count < 2
+    ):
+        return problem, operands
+
+    def padded(x: Any, mode: str = "constant") -> Any:
+        spare = [(0, 2 ** (count - 1).bit_length() - count)] + [(0, 0)] * (x.ndim - 1)
+        return (np if isinstance(x, np.ndarray) else jnp).pad(x, spare, mode)
+
+    prefix, shift = jax.tree.map(padded, (problem.prefix, problem.alibi_shift))
+    problem = dataclasses.replace(
+        problem,
+        query_offsets=padded(problem.query_offsets, "edge"),
+        key_offsets=padded(problem.key_offsets, "edge"),
+        prefix=prefix,
+        alibi_shift=shift,
+    )
+    if operands.slopes is not None and len(operands.slopes) > 1:
+        operands = operands._replace(slopes=padded(operands.slopes))
+    return problem, operands
 
 
 def checked_band(
@@ -138,7 +169,9 @@ def _fit_table(
 ) -> list[Indices]:
     """Returns the offsets, having checked that `table` covers every sequence."""
     sequences = query_offsets.size - 1
-    axes = "[sequences or 1, heads or 1, rows, keys]; add the missing axes, as in x[None, None]"
+    axes = "[sequences or 1, heads or 1, rows, keys], indexed by position inside each sequence"
+    if name == "mask":
+        axes += ", or [query's tokens, key's tokens], indexed by packed row"
     require(table.ndim >= 4, name, f"shape {table.shape}", axes)
     arguments.shape(name, table, sequences=(sequences, 1), heads=(heads, 1), rows=None, keys=None)
     return [

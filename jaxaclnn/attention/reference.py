@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxaclnn.attention.formula import dropout, scores, softmax
-from jaxaclnn.attention.problem import Operands, Pairs, Problem, Result
+from jaxaclnn.attention.problem import Operands, Pairs, Problem, Result, result_type
 from jaxaclnn.core.numerics import contract, finite_or, operand_type
 
 
@@ -28,7 +28,7 @@ def forward(problem: Problem, operands: Operands, tiles: None) -> Result:
     bad_key = _for_each_head(key | value, pairs)
     spoiled = (seen & (query.T[:, :, None] | bad_key.T[:, None, :])).any(-1).T
     return Result(
-        jnp.where(spoiled[..., None], jnp.nan, out).astype(operands.query.dtype),
+        jnp.where(spoiled[..., None], jnp.nan, out).astype(result_type(problem, operands)),
         jnp.where(spoiled, jnp.nan, row_max.T),
         jnp.where(spoiled, jnp.nan, row_sum.T),
     )
@@ -45,7 +45,11 @@ def backward(
 ) -> Operands:
     """The softmax's derivative is written out, since it must use the statistics it is given."""
     pairs, seen, _ = _all_pairs(problem, operands)
-    finite = jax.tree.map(lambda x: x.astype(operand_type(x.dtype)), _finite(operands))
+    dtype = operand_type(result_type(problem, operands))
+    finite = _finite(operands)
+    finite = finite._replace(**{x: getattr(finite, x).astype(dtype) for x in Operands._fields[:3]})
+    if operands.bias is not None:
+        finite = finite._replace(bias=operands.bias.astype(jnp.float32))
     logits, to_operands = jax.vjp(functools.partial(_logits, problem, pairs, seen), finite)
     delta = softmax.delta(result.out, d_out, d_lse)
     normaliser = jnp.where(jnp.isfinite(delta), softmax.reciprocal(result.row_sum), jnp.nan)

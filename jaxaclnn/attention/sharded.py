@@ -1,8 +1,9 @@
 """Both passes of attention, split over a mesh by heads and by the rows of a padded batch."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,7 @@ from jaxaclnn import dispatch
 from jaxaclnn.attention import backends
 from jaxaclnn.attention.problem import Operands, Problem, Result, result_shapes
 from jaxaclnn.core import sharding
-from jaxaclnn.core.transforms import map_under_vmap
+from jaxaclnn.core.passes import map_under_vmap
 from jaxaclnn.dispatch.layouts import Shard
 from jaxaclnn.dispatch.partitioning import over_devices
 
@@ -25,11 +26,12 @@ class OverDevices:
     """`vjp.Passes` that plan and run each device's share as a call of its own."""
 
     request: dispatch.Request
+    plan: Callable[..., dispatch.Plan]  # of the first pass
 
     def forward(self, problem: Problem, operands: Operands) -> Result:
         def on_shard(shard: Shard, problem: Problem, arrays: Operands) -> Result:
             problem, arrays, _ = _own_call(shard, problem, arrays, operands.key.shape[1])
-            plan = backends.plan_forward(self.request, problem, arrays)
+            plan = self.plan(self.request, problem, arrays)
             return map_under_vmap(plan.run, problem, arrays)
 
         result = self._run(on_shard, problem, operands, result_shapes(operands), _BY_ROW)
@@ -49,8 +51,9 @@ class OverDevices:
 
         def on_shard(shard: Shard, problem: Problem, arrays: Operands, rows: Any) -> Operands:
             problem, arrays, copied = _own_call(shard, problem, arrays, key_heads)
-            plan = backends.plan_backward(self.request, problem, arrays, wanted)
-            grads = map_under_vmap(lambda *xs: plan.run(*xs, wanted=wanted), problem, arrays, *rows)
+            passes = backends.Planned(self.plan(self.request, problem, arrays))
+            backward = functools.partial(passes.backward, wanted=wanted)
+            grads = map_under_vmap(backward, problem, arrays, *rows)
             if copied is not None:
                 key, value = (_into_all_heads(x, copied, key_heads) for x in grads[1:3])
                 grads = grads._replace(key=key, value=value)

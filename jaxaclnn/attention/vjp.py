@@ -15,7 +15,8 @@ from jaxaclnn.attention.formula import softmax
 from jaxaclnn.attention.problem import Operands, Problem, Result
 from jaxaclnn.core import sharding
 from jaxaclnn.core.batching import one_after_another, with_rule
-from jaxaclnn.core.transforms import full, map_under_vmap, vary
+from jaxaclnn.core.passes import map_under_vmap
+from jaxaclnn.core.transforms import full, vary
 from jaxaclnn.dispatch import partitioning
 from jaxaclnn.dispatch.plans import Plan, Request
 
@@ -53,7 +54,7 @@ def output(request: Request, problem: Problem, operands: Operands) -> jax.Array:
 @functools.partial(jax.jit, static_argnums=0)
 def attention(request: Request, problem: Problem, operands: Operands) -> tuple[Result, jax.Array]:
     """The result and its log-sum-exp. The output and the log-sum-exp are differentiable."""
-    passes = _passes(request, backends.plan_forward, problem, operands)
+    passes = passes_for(request, backends.plan_forward, problem, operands)
     attend = functools.partial(differentiable, passes)
     return with_rule(one_after_another, attend, *vary((problem, operands)))
 
@@ -63,16 +64,17 @@ def gradients(
     request: Request, problem: Problem, operands: Operands, result: Result, d_out: jax.Array
 ) -> Operands:
     """The backward pass alone: the gradients of query, key and value."""
-    passes = _passes(request, backends.plan_backward, problem, operands)
+    passes = passes_for(request, backends.plan_backward, problem, operands)
     d_lse = jnp.zeros_like(result.row_sum)
     return _gradients(passes, frozenset(), problem, operands, result, d_out, d_lse)
 
 
-def _passes(
+def passes_for(
     request: Request, plan: Callable[..., Plan], problem: Problem, operands: Operands
 ) -> Passes:
+    """Around the first pass, which `plan` chooses for."""
     if partitioning.is_needed(operands, request.split) and not _has_no_pairs(problem, operands):
-        return sharded.OverDevices(request.pinned(operands))
+        return sharded.OverDevices(request.pinned(operands), plan)
     return backends.Planned(plan(request, problem, operands))
 
 
@@ -132,8 +134,8 @@ def _attention_backward(passes: Passes, residuals: Any, cotangents: Any) -> tupl
     (d_out, d_max, d_sum), d_lse = cotangents
     if not isinstance(d_max, SymbolicZero) or not isinstance(d_sum, SymbolicZero):
         raise NotImplementedError(
-            "softmax_max and softmax_sum have no gradient: apply jax.lax.stop_gradient to them, "
-            "or differentiate the log-sum-exp of varlen_attention(..., return_lse=True)"
+            "softmax_max and softmax_sum have no gradient: differentiate the log-sum-exp of "
+            "varlen_attention(..., return_lse=True) instead"
         )
     d_out, d_lse = (
         jnp.zeros(x.shape, x.dtype) if isinstance(x, SymbolicZero) else x for x in (d_out, d_lse)

@@ -295,7 +295,7 @@ def _is_live(problem: Problem, longest: int) -> jax.Array:
 
 def _table(name: str, value: Any, batch: tuple[int, ...], pairs: tuple[int, int]) -> Any:
     """A mask or bias that broadcasts to [batch..., N, T, S], with one batch axis."""
-    table = arguments.booleans(name, value) if name == "mask" else arguments.array(name, value)
+    table = arguments.booleans(name, value) if name == "mask" else arguments.summand(name, value)
     rank, expected = max(len(batch), 1) + 3, f"it to broadcast to {(*batch, 'heads', *pairs)}"
     require(table.ndim <= rank, name, f"shape {table.shape}", expected)
     shape = (1,) * (rank - table.ndim) + table.shape

@@ -1,11 +1,15 @@
 """Attention at the ends of each type's range."""
 
+import dataclasses
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import strategies as st
 
 from jaxaclnn import aclnn
+from jaxaclnn.attention import backends
 from tests.attention import oracle
 from tests.attention.harness import BACKENDS, each_backend, expected, run, traits
 from tests.attention.test_ring import on_ring, zeros_for
@@ -133,3 +137,17 @@ def test_logits_gradients_that_float16_cannot_hold(backend, rng):
         for actual, want in zip(got, (exact.dq, exact.dk, exact.dv), strict=True):
             limit = 3e-3 * np.abs(want[own]).max() + 2.0**-25
             assert np.abs(f64(actual[own]) - want[own]).max() <= limit
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="it rules out the CPU's kernels")
+@pytest.mark.parametrize("refused", ["FORWARD", "BACKWARD"])
+def test_likewise_where_only_one_pass_can_have_the_kernel(refused, monkeypatch):
+    registry = getattr(backends, refused)
+    others = tuple(backend for backend in registry.backends if backend.name != "cpu")
+    monkeypatch.setattr(backends, refused, dataclasses.replace(registry, backends=others))
+    jax.clear_caches()
+    q, k = with_ties(20, 0, "float32")
+    try:
+        assert_same_weights(None, q, k, [0, 1, 9, 32])
+    finally:
+        jax.clear_caches()

@@ -22,7 +22,7 @@ from tests.attention.harness import (
 )
 from tests.attention.oracle import offsets
 from tests.backends import assert_transforms_on, cpu_params, is_interpreted
-from tests.support import assert_same_bits, f64, mesh, scratch_bytes
+from tests.support import assert_close, assert_same_bits, f64, mesh, scratch_bytes
 
 CU = [0, 3, 8]
 
@@ -262,3 +262,27 @@ def test_a_checkpoint_policy_can_keep_the_forward_pass(rng):
 
     policy = jax.checkpoint_policies.save_only_these_names(ATTENTION_RESIDUALS)
     assert dots(total) == dots(jax.checkpoint(total, policy=policy)) < dots(jax.checkpoint(total))
+
+
+def test_a_few_programs_serve_eager_calls_with_any_number_of_sequences(rng, caplog):
+    q, k, v, dy = oracle.draw(rng, [24], heads=(2, 1))
+    for count in range(9, 17):
+        cu = np.linspace(0, 24, count + 1).astype("i4")
+        options = {"is_causal": True, "prefix_lengths": np.arange(count) % 3}
+        options["key_ranges"] = np.zeros(24, "i4"), np.full(24, 2, "i4")
+        with jax.log_compiles(count > 9):
+            got = varlen_attention(q, k, v, cu, **options)
+        assert_close(got, oracle.native(q, k, v, dy, cu, **options).out)
+    assert "Compiling" not in caplog.text
+
+
+def test_known_offsets_give_the_gradients_of_traced_ones(rng):
+    (q, k, v, dy), slopes = oracle.draw(rng, [2, 3, 4], [4, 1, 4]), rng.random((3, 4), "f4")
+
+    @jax.grad
+    def gradient(slopes, *cu):
+        options = {"alibi_slopes": slopes, "align": "bottom_right"}
+        return (varlen_attention(q, k, v, *cu, **options) * dy).sum()
+
+    cu = offsets([2, 3, 4]), offsets([4, 1, 4])
+    assert_close(gradient(slopes, *cu), jax.jit(gradient)(slopes, *cu))

@@ -12,12 +12,13 @@ from jax import P
 
 from jaxaclnn import AttentionTiles, ring_attention, varlen_attention
 from jaxaclnn.attention.xla import passes
+from jaxaclnn.core.sharding import like
 from tests.attention import oracle
-from tests.attention.harness import each_backend, expected, run, traits
+from tests.attention.harness import column, each_backend, expected, run, traits
 from tests.attention.oracle import draw, offsets
 from tests.attention.test_results import LENGTHS, MASKS
 from tests.backends import cpu_params, examples, is_pallas
-from tests.support import assert_same_bits, assert_trees_close, mesh, refused
+from tests.support import assert_same_bits, assert_trees_close, f64, mesh, refused
 
 pytestmark = pytest.mark.extended
 
@@ -131,6 +132,51 @@ def test_bfloat16_is_as_good_as_the_plain_formula(rng):
     arrays, cu = draw(rng, [100, 28], widths=(32, 16), dtype=jnp.bfloat16), offsets([100, 28])
     got = on_ring(8, is_causal=True)(*arrays, zeros_for(arrays[0]), (cu,), {})
     assert_trees_close(got, expected(oracle.native(*arrays, cu, is_causal=True)))
+
+
+@each_backend
+@pytest.mark.sampled("interpreter")
+@pytest.mark.beyond_ascend("pieces of a ring")
+def test_no_piece_is_rounded_before_the_sum(backend):
+    """The first piece's output needs nine bits, and each piece's gradient is 2^16."""
+
+    def step(dtype, *columns):
+        arrays = [column(np.broadcast_to(x, 8)).astype(dtype) for x in columns]
+        return on_ring(2, implementation=backend)(*arrays, np.zeros((8, 1), "f4"), ([0, 8],), {})
+
+    out, *_ = step(jnp.bfloat16, 0, 0, [256, 1, -256, 0, 0, 0, 0, 0], 0)
+    assert f64(out).ravel().tolist() == [0.125] * 8
+    if "float16" in traits(backend).low_types:
+        _, _, dq, *_ = step(jnp.float16, 0, 64, [1] * 4 + [-1] * 4, 4096)
+        assert f64(dq).ravel().tolist() == [0] * 8
+
+
+@pytest.mark.parametrize("key_heads", [2, 1])
+def test_heads_on_an_explicit_axis_that_the_shard_map_leaves_out(key_heads, rng):
+    arrays, cu = draw(rng, [5, 7], heads=(4, key_heads)), offsets([5, 7])
+    learned = {"alibi_slopes": rng.random(4, "f4"), "sinks": rng.standard_normal(4, "f4")}
+    options = {"is_causal": True, "dropout_rate": 0.2, "dropout_key": jax.random.key(1)}
+    options |= {"return_lse": True, "implementation": TILES}
+
+    def attend(q, k, v, **learned):
+        def shard(q, k, v, learned):
+            return ring_attention(q, k, v, cu, axis_name="tokens", **options, **learned)
+
+        specs = {"in_specs": (ROWS, ROWS, ROWS, P()), "out_specs": ROWS}
+        return jax.shard_map(shard, axis_names={"tokens"}, **specs)(q, k, v, learned)
+
+    call = *arrays, rng.standard_normal((12, 4), "f4")
+    whole = functools.partial(varlen_attention, **options)
+    want = jax.device_get(jax.jit(functools.partial(both_passes, whole))(*call, (cu,), learned))
+    with jax.set_mesh(jax.make_mesh((2, 2), ("tokens", "heads"))):
+        split = [jax.device_put(x, P("tokens", "heads") if x.shape[1] > 1 else ROWS) for x in call]
+
+        @jax.jit
+        def step(q, k, v, dy, d_lse, learned):
+            result, pull_back = jax.vjp(lambda *xs: attend(*xs[:3], **xs[3]), q, k, v, learned)
+            return *result, *pull_back(jax.tree.map(like, result, (dy, d_lse)))
+
+        assert_trees_close(step(*split, learned), want)
 
 
 def test_tokens_and_heads_on_two_axes_under_x64_and_remat(rng):

@@ -194,3 +194,15 @@ class TestDropout:
             assert abs(np.corrcoef(first.ravel(), other.ravel())[0, 1]) < 4 / 256
         for lines in (first, first.T):
             assert np.abs(np.corrcoef(lines) - np.eye(256)).max() < 5 / 16
+
+
+@each_backend_with_tables
+def test_a_mask_with_two_axes_is_indexed_by_packed_row(backend, rng):
+    cu_q, cu_kv = offsets([3, 0, 5]), offsets([4, 2, 5])
+    call = *draw(rng, [3, 0, 5], [4, 2, 5], rows=(10, 12)), cu_q, cu_kv
+    mask, by_sequence = rng.random((10, 12)) < 0.6, np.zeros((3, 1, 5, 5), bool)
+    for b, own in enumerate(by_sequence):
+        block = mask[cu_q[b] : cu_q[b + 1], cu_kv[b] : cu_kv[b + 1]]
+        own[0, : len(block), : block.shape[1]] = block
+    want = oracle.native(*call, mask=by_sequence)
+    assert_trees_close(run(backend, *call, mask=mask), expected(want))

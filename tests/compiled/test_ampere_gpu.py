@@ -56,6 +56,7 @@ CALLS = {
     "heads of 64 with every feature": attend(*attention.FEATURES, sizes=(64, 64)),
     "heads of 96": attend(sizes=(96, 96)),
     "three tokens with odd heads": attend(tokens=3, heads=(1, 1), sizes=(80, 59)),
+    "pieces of a ring": (ATTENTION, lambda: (attention.ring_pieces, *attention.shapes())),
     "paged": decode(),
     "paged FP8": decode(EVERY_OPTION, tokens=8192, sequences=256, cache=jnp.float8_e4m3fn),
     "paged heads of 64": decode(sizes=(64, 64), heads=(16, 8), dtype=jnp.float16, page_size=8),

@@ -11,6 +11,9 @@ from jax.experimental import checkify
 from benchmarks import attention_gpu, compilers
 from benchmarks.static import ptx
 from jaxaclnn import GpuAttentionTiles, aclnn, varlen_attention
+from jaxaclnn.attention import backends
+from jaxaclnn.attention.description import describe
+from jaxaclnn.attention.ring.pieces import Piece, between
 from tests.compat import pretend_cudnn_on_hopper
 
 KERNELS = {f"attention_{name}" for name in ("forward", "backward_query", "backward_key_value")}
@@ -39,6 +42,17 @@ def both_passes(*features, **options):
     return step
 
 
+def ring_pieces(q, k, v, _, offsets):
+    """Both passes between two pieces of a ring, whose results stay in float32."""
+    problem, operands = describe(q, k, v, offsets, None, is_causal=True)
+    whole = Piece(jnp.int32(0), jnp.int32(len(q)))
+    problem = between(problem, whole, whole)
+    plan = backends.plan_forward(backends.request("ring_attention", None), problem, operands)
+    result = plan.run(problem, operands)
+    rows = result._replace(out=result.out.astype(q.dtype)), q, result.row_sum
+    return result, backends.Planned(plan).backward(problem, operands, *rows, ())
+
+
 def compiled_kernels(function, *arrays):
     kernels = {x.name.removeprefix("jaxaclnn_"): x for x in ptx.kernels(function, *arrays)}
     # With fewer, the warpgroups that compute would wait for ever for the 240 that they ask for.
@@ -65,6 +79,11 @@ def assert_clean(function, *arrays):
 )
 def test_no_spills_and_no_serialised_wgmma(call):
     assert_clean(both_passes(), *shapes(**call))
+
+
+@pytest.mark.parametrize("size", [64, 128])
+def test_nor_in_the_pieces_of_a_ring(size):
+    assert_clean(ring_pieces, *shapes(sizes=(size, size)))
 
 
 @pytest.mark.parametrize(

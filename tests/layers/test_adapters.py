@@ -111,3 +111,13 @@ def test_a_learned_scale_does_not_take_a_float16_query_out_of_range(query, key, 
     want = oracle.native(q[0], k[0], v[0], v[0], [0, 9], scale=scale).out
     assert got.dtype == q.dtype
     assert_close(got[0], want, 1e-3)
+
+
+def test_a_float64_bias_under_x64(rng):
+    x, bias = rng.standard_normal((1, 5, 2, 4), "f4"), rng.standard_normal((5, 5))
+    want = jax.nn.dot_product_attention(x, x, x, bias.astype("f4"))
+    with jax.enable_x64(True):
+        got = ours(x, x, x, bias)
+        assert got.dtype == np.float32
+        assert jax.grad(lambda bias: ours(x, x, x, bias).sum())(bias).dtype == np.float64
+    assert_close(got, want)

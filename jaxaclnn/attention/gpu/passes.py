@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jaxaclnn.attention.formula import softmax
 from jaxaclnn.attention.formula.ranges import key_ranges, transposed
@@ -12,7 +13,7 @@ from jaxaclnn.attention.formula.scores import LOG2_E, Scoring
 from jaxaclnn.attention.gpu.jobs import LARGEST_TILE, SUSPECT, Arrays, Side
 from jaxaclnn.attention.kernels import gains, guards, top_scores
 from jaxaclnn.attention.kernels.vectors import describe_rows, key_words
-from jaxaclnn.attention.problem import Operands, Problem, Ranges, Result
+from jaxaclnn.attention.problem import Operands, Problem, Ranges, Result, result_type
 from jaxaclnn.core.numerics import round_up
 
 # Wider sums of 64 keys' and values' gradients leave no registers for the weights.
@@ -62,7 +63,8 @@ def forward(family: Family, problem: Problem, operands: Operands, tiles: Any) ->
         **_score_vectors(problem, operands, ranges),
     )
     statistic = jax.ShapeDtypeStruct((heads, length), jnp.float32)
-    out = jax.ShapeDtypeStruct((*inputs["query"].shape[:2], inputs["value"].shape[2]), query.dtype)
+    shape = *inputs["query"].shape[:2], inputs["value"].shape[2]
+    out = jax.ShapeDtypeStruct(shape, result_type(problem, operands))
     outputs = {"out": out, "top": statistic, "row_sum": statistic}
     results = kernels.forward(Side(total, ranges), inputs, outputs)
     statistics = (results[name].T[:total] for name in ("top", "row_sum"))
@@ -106,12 +108,15 @@ def backward(
     based = (base != 0).any(1, keepdims=True)
     rows = Side(len(query), ranges, based[:, 0])
     keys = Side(len(key), row_ranges, guards.any_within(based, row_ranges)[:, 0])
-    outputs = _shapes(query=inputs["query"], slopes=inputs["lse"] if "slopes" in wanted else None)
+    dtype = result_type(problem, operands)
+    outputs = _gradients_of(["query"], inputs, dtype)
+    if "slopes" in wanted:
+        outputs["slopes"] = jax.ShapeDtypeStruct(inputs["lse"].shape, jnp.float32)
     grads = dict(kernels.query_gradient(rows, _present(**inputs, gain=by_row), outputs))
     inputs |= _present(start=row_ranges.start[None], stop=row_ranges.stop[None], gain=by_key)
     joint = kernels.sums_jointly(inputs["key"].shape[2], inputs["value"].shape[2])
     for names in [("key", "value")] if joint else [("key",), ("value",)]:
-        grads |= kernels.key_gradients(keys, inputs, _shapes(**{n: inputs[n] for n in names}))
+        grads |= kernels.key_gradients(keys, inputs, _gradients_of(names, inputs, dtype))
     trimmed = Operands(*(grads[n][: len(x), :, : x.shape[2]] for n, x in [*matrices.items()][:3]))
     if "slopes" not in wanted:
         return trimmed
@@ -158,5 +163,5 @@ def _present(**arrays: Any) -> dict[str, Any]:
     return {name: x for name, x in arrays.items() if x is not None}
 
 
-def _shapes(**arrays: Any) -> dict[str, jax.ShapeDtypeStruct]:
-    return {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in _present(**arrays).items()}
+def _gradients_of(names: Collection[str], inputs: Arrays, dtype: DTypeLike) -> dict[str, Any]:
+    return {name: jax.ShapeDtypeStruct(inputs[name].shape, dtype) for name in names}

@@ -216,10 +216,12 @@ def _scratch(kernel: Kernel, inputs: Arrays, outputs: Arrays, most_stages: int) 
             commits=any(inputs[name].ndim == 2 for name in names),  # vectors go to no wgmma
         )
 
+    dtype = results[0].dtype
+    outgoing_width = 2 * buffers.outgoing_width // dtype.itemsize  # there is room for 16 bits
     return [
         ring(kernel.kept, buffers.tiles, TILE),
         [ring(names, buffers.stages, kernel.step) for names in kernel.streams],
-        gpu.swizzled((WARPGROUPS, SHARE, buffers.outgoing_width), results[0].dtype),
+        gpu.swizzled((WARPGROUPS, SHARE, outgoing_width), dtype),
         plgpu.Barrier(num_barriers=WARPGROUPS) if kernel.takes_turns else None,
         plgpu.Barrier(),
     ]

@@ -155,8 +155,8 @@ def _attend(
 
     piece = Piece(jnp.int32(0), jnp.int32(0))
     halves = Operands(*(x[: len(x) // 2] for x in operands[:3]))._replace(slopes=operands.slopes)
-    plan = backends.plan_forward(request, between(problem, piece, piece), halves)
-    passes = RoundTheRing(devices, backends.Planned(plan))
+    pair = vjp.passes_for(request, backends.plan_forward, between(problem, piece, piece), halves)
+    passes = RoundTheRing(devices, pair, request.is_interpreted)
     attend = functools.partial(vjp.differentiable, passes)
     result, lse = with_rule(one_after_another, attend, problem, operands)
     return jax.tree.map(devices.collect, (result.out, lse) if return_lse else result.out)

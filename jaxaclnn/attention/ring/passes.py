@@ -13,22 +13,23 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxaclnn.attention.backends import Planned
 from jaxaclnn.attention.formula import softmax
 from jaxaclnn.attention.formula.ranges import key_ranges
 from jaxaclnn.attention.problem import Operands, Problem, Result
 from jaxaclnn.attention.ring.pieces import Devices, between
+from jaxaclnn.attention.vjp import Passes
+from jaxaclnn.core import sharding
 from jaxaclnn.core.transforms import full
 
 
 @dataclass(frozen=True)
 class RoundTheRing:
     devices: Devices
-    pair: Planned  # the passes for each pair of pieces
+    pair: Passes  # for each pair of pieces
+    is_interpreted: bool
 
     def forward(self, problem: Problem, operands: Operands) -> Result:
-        tokens, heads, _ = operands.query.shape
-        sinks = None
+        (tokens, heads, _), sinks = operands.query.shape, None
         if operands.sinks is not None:
             half, row = jnp.indices((2, tokens // 2), jnp.int32)
             piece = self.devices.piece(
@@ -38,11 +39,12 @@ class RoundTheRing:
             sinks = jnp.moveaxis(softmax.sinks_where(live, operands.sinks), 0, -1)
         shape = 2, tokens // 2, heads, operands.value.shape[2]
         empty = softmax.before_any_key(full(shape, 0, jnp.float32, like=operands), sinks)
+        empty = jax.tree.map(functools.partial(sharding.like, _halved(operands.query)), empty)
 
         def add(part: Problem, arrays: Operands, half: Any, _: Any, state: Any) -> Any:
             new = self.pair.forward(part, arrays)
-            merged = softmax.merged(Result(*(x[half] for x in state[0])), new)
-            return jax.tree.map(lambda x, y: x.at[half].set(y), state[0], merged), None
+            merged = softmax.merged(_half_of(state[0], half), new)
+            return _with_half(state[0], half, merged), None
 
         total, _ = self._for_each_pair(problem, operands, add, (empty, None))
         out = (total.out * softmax.reciprocal(total.row_sum)[..., None]).astype(
@@ -64,17 +66,15 @@ class RoundTheRing:
 
         def add(part: Problem, arrays: Operands, half: Any, key_half: Any, state: Any) -> Any:
             (d_query, d_slopes), (d_key, d_value) = state
-            own: tuple[Result, Any, Any] = jax.tree.map(lambda x: x[half], by_row)
+            own: tuple[Result, Any, Any] = _half_of(by_row, half)
             new = self.pair.backward(part, arrays, *own, wanted=frozenset(wanted) - {"sinks"})
-            new = jax.tree.map(lambda x: x.astype(jnp.float32), new)
-            staying = (
-                d_query.at[half].add(new.query),
-                None if d_slopes is None else d_slopes + new.slopes,
-            )
-            return staying, (d_key.at[key_half].add(new.key), d_value.at[key_half].add(new.value))
+            if new.slopes is not None:
+                d_slopes += sharding.like(d_slopes, new.slopes)
+            staying = _added(d_query, half, new.query), d_slopes
+            return staying, (_added(d_key, key_half, new.key), _added(d_value, key_half, new.value))
 
         def zeros(x: jax.Array) -> jax.Array:
-            return full(x.shape, 0, jnp.float32, like=operands)
+            return sharding.like(x, full(x.shape, 0, jnp.float32, like=operands))
 
         d_query, *d_keys = (_halved(zeros(x)) for x in operands[:3])
         d_slopes = jax.tree.map(zeros, operands.slopes if "slopes" in wanted else None)
@@ -101,10 +101,9 @@ class RoundTheRing:
                     (me - number) % self.devices.size, key_half, self.devices.keys
                 )
                 part = between(problem, self.devices.piece(me, half, self.devices.rows), keys)
-                arrays = Operands(
-                    query[half], key[key_half], value[key_half], slopes=operands.slopes
-                )
-                if self.pair.first.is_interpreted:
+                matrices = _half_of(query, half), *_half_of((key, value), key_half)
+                arrays = Operands(*matrices)._replace(slopes=operands.slopes)
+                if self.is_interpreted:
                     # An interpreter has each kernel wait for the same one on all other devices.
                     return body(part, arrays, half, key_half, state)
                 start, stop = key_ranges(part, query.shape[1])
@@ -120,6 +119,19 @@ class RoundTheRing:
 
 def _halved(x: jax.Array) -> jax.Array:
     return x.reshape(2, len(x) // 2, *x.shape[1:])
+
+
+def _half_of(tree: Any, half: jax.Array) -> Any:
+    return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, half, keepdims=False), tree)
+
+
+def _with_half(tree: Any, half: jax.Array, new: Any) -> Any:
+    return jax.tree.map(lambda x, y: lax.dynamic_update_index_in_dim(x, y, half, 0), tree, new)
+
+
+def _added(total: jax.Array, half: jax.Array, term: jax.Array) -> jax.Array:
+    before = _half_of(total, half)
+    return _with_half(total, half, before + sharding.like(before, term))
 
 
 def _joined(x: jax.Array) -> jax.Array:

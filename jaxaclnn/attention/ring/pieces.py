@@ -87,4 +87,5 @@ def between(problem: Problem, rows: Piece, keys: Piece) -> Problem:
         prefix=None if problem.prefix is None else jnp.maximum(problem.prefix, 0) - first_key,
         alibi_shift=whole_shift + first_row - first_key,
         shares_statistics=True,
+        is_partial=True,
     )

@@ -20,7 +20,7 @@ from jaxaclnn.attention.formula.ranges import key_ranges, transposed
 from jaxaclnn.attention.formula.scores import Scoring
 from jaxaclnn.attention.kernels import guards, top_scores
 from jaxaclnn.attention.kernels.vectors import key_words
-from jaxaclnn.attention.problem import Operands, Problem, Ranges, Result
+from jaxaclnn.attention.problem import Operands, Problem, Ranges, Result, result_type
 from jaxaclnn.attention.tpu import layout, stream
 from jaxaclnn.attention.tpu.layout import as_column, matmul, widened
 from jaxaclnn.attention.tpu.tiles import VMEM_LIMIT, TpuAttentionTiles, largest_divisor
@@ -85,12 +85,13 @@ def backward(
     head_groups = heads // key_heads // together
     settings = _Settings(Scoring.of(problem, operands), types, head_groups, height > depth)
     word_spec = None if words is None else pl.BlockSpec((1, keys), lambda _, tile, __: (0, tile))
+    dtype = result_type(problem, operands)
     d_query, d_key, d_value = launch(
         functools.partial(_kernel, settings),
         [runs],
         [zeros, _Keys(k, v, None if words is None else words[None]), streamed],
         name="attention_backward",
-        out_shape=(zeros, k, v),
+        out_shape=(zeros, *(jax.ShapeDtypeStruct(x.shape, dtype) for x in (k, v))),
         grid=(key_heads, all_keys // keys),
         semantics=("parallel", "arbitrary"),
         in_specs=[
@@ -117,9 +118,7 @@ def backward(
         interpret=tiles.interpret,
     )
     # The barrier has XLA narrow the sums before it transposes them.
-    narrow = lax.optimization_barrier(
-        (d_query[:, :size, :total] * problem.scale).astype(query.dtype)
-    )
+    narrow = lax.optimization_barrier((d_query[:, :size, :total] * problem.scale).astype(dtype))
     grads = Operands(
         narrow.transpose(2, 0, 1),
         layout.from_heads(d_key, key),

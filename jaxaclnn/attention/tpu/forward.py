@@ -18,7 +18,7 @@ from jaxaclnn.attention.formula.ranges import key_ranges
 from jaxaclnn.attention.formula.scores import Scoring
 from jaxaclnn.attention.kernels import guards, top_scores
 from jaxaclnn.attention.kernels.vectors import key_words
-from jaxaclnn.attention.problem import Operands, Problem, Result
+from jaxaclnn.attention.problem import Operands, Problem, Result, result_type
 from jaxaclnn.attention.tpu import layout, stream
 from jaxaclnn.attention.tpu.layout import as_column, matmul, widened
 from jaxaclnn.attention.tpu.tiles import VMEM_LIMIT, TpuAttentionTiles, largest_divisor
@@ -81,13 +81,13 @@ def forward(problem: Problem, operands: Operands, tiles: TpuAttentionTiles) -> R
         pltpu.VMEM((2, keys, width), v.dtype),
         None if words is None else pltpu.VMEM((2, 1, keys), words.dtype),
     )
-    scoring = Scoring.of(problem, operands)
+    scoring, dtype = Scoring.of(problem, operands), result_type(problem, operands)
     out, *statistics = launch(
         functools.partial(_kernel, _Settings(scoring, group // together)),
         [stream.runs(ranges, rows, keys)],
         [q, vectors, ending, streamed],
         name="attention_forward",
-        out_shape=(jax.ShapeDtypeStruct((*q.shape[:2], width), q.dtype), statistic, statistic),
+        out_shape=(jax.ShapeDtypeStruct((*q.shape[:2], width), dtype), statistic, statistic),
         grid=(heads // together, all_rows // rows),
         semantics=("parallel", "arbitrary"),
         in_specs=[matrix(depth), *jax.tree.map(vector, (vectors, ending)), stream.in_hbm(streamed)],

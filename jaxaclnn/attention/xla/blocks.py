@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from jaxaclnn.attention.formula import dropout, scores, softmax
 from jaxaclnn.attention.formula.ranges import key_range
-from jaxaclnn.attention.problem import Operands, Pairs, Problem, Result
+from jaxaclnn.attention.problem import Operands, Pairs, Problem, Result, result_type
 from jaxaclnn.attention.xla.tiles import AttentionTiles
 from jaxaclnn.core.numerics import contract, finite_or
 from jaxaclnn.core.ragged import Tile, buffer_type, for_each_tile
@@ -37,7 +37,7 @@ OverKeys = Callable[[jax.Array, Tile, Callable[[Block, Result], Result], Result]
 def online_softmax(
     problem: Problem, operands: Operands, tiles: AttentionTiles, over_keys: OverKeys
 ) -> Result:
-    query = operands.query
+    query, dtype = operands.query, result_type(problem, operands)
     (total, heads, _), (_, key_heads, width) = query.shape, operands.value.shape
 
     def zeros(shape: tuple[int, ...], dtype: Any = jnp.float32) -> jax.Array:
@@ -71,10 +71,10 @@ def online_softmax(
 
     # No tile reaches the rows past a sequence's length, where the kernels leave the sink.
     unvisited = None if problem.lengths is None else softmax.sinks_of_rows(problem, operands, total)
-    out = zeros((total, heads, width), buffer_type(query.dtype))
+    out = zeros((total, heads, width), buffer_type(dtype))
     empty = softmax.before_any_key(out, None if unvisited is None else unvisited.T)
     result = for_each_row_tile(problem, total, tiles, row_tile, empty)
-    return result._replace(out=result.out.astype(query.dtype))
+    return result._replace(out=result.out.astype(dtype))
 
 
 def reach(

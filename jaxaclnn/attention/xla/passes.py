@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxaclnn.attention.formula import dropout, scores, softmax, tables
-from jaxaclnn.attention.problem import Operands, Pairs, Problem, Result, extent
+from jaxaclnn.attention.problem import Operands, Pairs, Problem, Result, extent, result_type
 from jaxaclnn.attention.xla import blocks
 from jaxaclnn.attention.xla.blocks import (
     Carry,
@@ -91,9 +91,10 @@ def backward(
         for name in ("key", "value", "bias", "slopes")
         if name in ("key", "value", *wanted)
     }
-    zeros = Operands(full(query.shape, 0, buffer_type(query.dtype), like=query), **summed)
+    dtype = result_type(problem, operands)
+    zeros = Operands(full(query.shape, 0, buffer_type(dtype), like=query), **summed)
     grads = for_each_row_tile(problem, total, tiles, row_tile, zeros)
-    d_query, d_key, d_value = (x.astype(query.dtype) for x in grads[:3])
+    d_query, d_key, d_value = (x.astype(dtype) for x in grads[:3])
     return grads._replace(query=d_query, key=d_key, value=d_value)
 
 
