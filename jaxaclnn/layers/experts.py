@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jaxaclnn.core import arguments, sharding
 from jaxaclnn.core.arguments import ArrayInput
@@ -21,7 +22,7 @@ from jaxaclnn.layers.activations import swiglu
 from jaxaclnn.layers.feed_forward import Activation, Experts, FeedForward, Weights
 from jaxaclnn.layers.round_trip import round_trip
 from jaxaclnn.moe.backends import Implementation
-from jaxaclnn.moe.routing import checked_choices
+from jaxaclnn.moe.routing import checked_choices, reported_choices
 from jaxaclnn.moe.sharded import units
 from jaxaclnn.moe.weights import QuantizedWeights, checked
 
@@ -54,7 +55,8 @@ def expert_layer(
 
     Args:
         x: [T, H] in float16, bfloat16 or float32.
-        expert_ids: integers [T, K]. A choice that names no expert, such as -1, adds nothing.
+        expert_ids: integers [T, K]. A choice that names no expert, such as -1, adds nothing;
+            `checkify` reports one that is too large.
         routing_weights: floats [T, K].
         up: floats, `Int4Weights` or `Int8Weights` [e, H, 2 * I], or whatever `activation` takes.
             Or a pair `(gate, up)` of [e, H, I], which is the layout for splitting I over devices.
@@ -78,6 +80,7 @@ def expert_layer(
     """
     routed, shared = _experts(up, down, up_bias, down_bias, shared_experts)
     x, ids, weights = _tokens(x, expert_ids, routing_weights, routed)
+    ids = reported_choices(ids, routed.size)
     network = FeedForward(activation, x.dtype, implementation)
     arrays = routed, shared, x, ids, weights
     inner = math.gcd(units(routed.up)["columns"], units(routed.down)["inner"])
@@ -146,6 +149,7 @@ def disaggregated_expert_layer(
     share = ceil_div(num_experts, len(schedule.receivers))
     expected = f"{share}, one FFN rank's share of {num_experts}"
     require(routed.size == share, "up", f"{routed.size} experts", expected)
+    ids = reported_choices(ids, num_experts, lax.axis_index(axis_name) >= len(schedule.senders))
     network = FeedForward(activation, x.dtype, implementation)
     options: dict[str, Any] = {"num_experts": num_experts, "parts": parts}
     options["send_int8"] = send_int8

@@ -17,8 +17,8 @@ from jaxaclnn.layers import fused
 from jaxaclnn.layers.activations import swiglu
 from jaxaclnn.layers.biases import bias_rows
 from jaxaclnn.layers.problem import Layer
-from jaxaclnn.moe.api import grouped_matmul, grouped_matmul_finalize_routing
-from jaxaclnn.moe.backends import Implementation
+from jaxaclnn.moe.api import checked_operands, grouped_matmul_finalize_routing, multiply
+from jaxaclnn.moe.backends import Implementation, request
 from jaxaclnn.moe.routing import gather_rows, route
 from jaxaclnn.moe.weights import QuantizedWeights, quantize_int8
 
@@ -177,9 +177,9 @@ class FeedForward:
         )
 
     def _multiply(self, rows: Rows, weights: Weights, sizes: jax.Array) -> jax.Array:
-        return grouped_matmul(
-            rows.values, weights, sizes, x_scale=rows.scale, implementation=self.implementation
-        )
+        """It reports nothing, since `checkify` fails on a check in one rank's branch."""
+        operands = checked_operands(rows.values, weights, sizes, rows.scale)
+        return multiply(request("grouped_matmul", self.implementation), *operands)
 
 
 def _expert_of_rows(sizes: jax.Array, rows: Rows) -> jax.Array:

@@ -125,7 +125,8 @@ def _routed(
     """One device's tokens, where it holds a share of the experts along `axes`."""
     x, ids, weights = choices
     if axes and set(axes).isdisjoint(token_axes):  # the other experts' devices have these tokens
-        own = jnp.where(ids < 0, -1, ids - lax.axis_index(axes) * held.size)
+        own = ids - lax.axis_index(axes) * held.size
+        own = jnp.where((ids < 0) | (own >= held.size), -1, own)
         return lax.psum(network.routed(held, x, own, weights), axes)
     if not axes:
         return network.routed(held, x, ids, weights)

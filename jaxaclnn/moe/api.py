@@ -5,11 +5,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxaclnn.core import arguments, sharding
 from jaxaclnn.core.arguments import INT32_MAX, ArrayInput
 from jaxaclnn.core.export import names_symbolic_sizes
 from jaxaclnn.core.numerics import offsets_of
+from jaxaclnn.core.reporting import report
 from jaxaclnn.core.transforms import STATIC
 from jaxaclnn.dispatch.plans import Request
 from jaxaclnn.errors import require
@@ -37,7 +39,8 @@ def grouped_matmul(
         x: [m, k], sorted by expert: int8 for quantized weights, else float16, bfloat16 or float32.
         weights: `Int4Weights`, `Int8Weights` or floats, all [e, k, n]. Integer products are summed
             in int32. Floats of two different types are multiplied in float32.
-        group_sizes: [e] row counts. A negative one is 0, and rows past m do not exist.
+        group_sizes: [e] row counts, at most m in all. A negative one is 0. Traced ones stop at m,
+            which `checkify` reports.
         x_scale: [m] floats, such as those from `quantize_int8`.
         implementation: None for the fastest back end, a back end's name, or its tiles:
             `GroupedMatmulTiles`, `TpuGroupedMatmulTiles`, `GpuGroupedMatmulTiles` or
@@ -51,8 +54,8 @@ def grouped_matmul(
         >>> jaxaclnn.grouped_matmul(jnp.ones((4, 1)), w, [1, 2]).ravel().tolist()
         [2.0, 3.0, 3.0, 0.0]
     """
-    operands = _operands(x, weights, group_sizes, x_scale)
-    return _grouped_matmul(backends.request("grouped_matmul", implementation), *operands)
+    operands = checked_operands(x, weights, group_sizes, x_scale)
+    return _multiply_and_report(backends.request("grouped_matmul", implementation), *operands)
 
 
 @names_symbolic_sizes
@@ -77,8 +80,9 @@ def grouped_matmul_finalize_routing(
 
     A token's terms are added in ascending order of i, and the shared term last, so every run
     gives the same bits. Rows past the last group, and rows whose index is outside
-    [0, num_rows), add nothing even if they hold NaN. With float weights every float argument is
-    differentiable; with quantized ones only the shared term is, and the others raise.
+    [0, num_rows), add nothing even if they hold NaN: a negative index is padding, and `checkify`
+    reports one that is too large. With float weights every float argument is differentiable; with
+    quantized ones only the shared term is, and the others raise.
 
     Args:
         x: as in `grouped_matmul`, like `weights`, `group_sizes`, `x_scale` and `implementation`.
@@ -101,14 +105,14 @@ def grouped_matmul_finalize_routing(
         >>> out.ravel().tolist()
         [5.0, 3.0]
     """
-    x, weights, group_sizes, x_scale = _operands(x, weights, group_sizes, x_scale)
+    x, weights, group_sizes, x_scale = checked_operands(x, weights, group_sizes, x_scale)
     num_rows = arguments.static_int("num_rows", num_rows, 0, INT32_MAX - 1)
     index = sharding.gathered(arguments.indices("row_index", row_index))
     arguments.shape("row_index", index, m=len(x))
     combine = Combine(index, _row_factors("routing_weights", routing_weights, len(x)), num_rows)
     term = shared_term("shared", shared, shared_weight, shared_offset, (num_rows, weights.shape[2]))
     request = backends.request("grouped_matmul_finalize_routing", implementation)
-    return finalize_routing(request, x, weights, group_sizes, x_scale, combine, term)
+    return _finalize_and_report(request, x, weights, group_sizes, x_scale, combine, term)
 
 
 @jax.tree_util.register_dataclass
@@ -177,13 +181,43 @@ def finalize_routing(
 
 
 @jax.jit(static_argnums=0)
-def _grouped_matmul(
+def _finalize_and_report(
+    request: Request,
+    x: jax.Array,
+    weights: Any,
+    group_sizes: jax.Array,
+    x_scale: jax.Array | None,
+    combine: Combine,
+    shared: SharedTerm | None,
+) -> jax.Array:
+    group_sizes, index = _reported(group_sizes, len(x)), combine.row_index
+    fits = (index < combine.num_rows) | ~routed(offsets_of(group_sizes, len(x)), len(x))
+    index = report(index, fits, f"row_index: expected rows below num_rows = {combine.num_rows}")
+    combine = dataclasses.replace(combine, row_index=index)
+    return finalize_routing(request, x, weights, group_sizes, x_scale, combine, shared)
+
+
+@jax.jit(static_argnums=0)
+def multiply(
     request: Request, x: jax.Array, weights: Any, group_sizes: jax.Array, x_scale: jax.Array | None
 ) -> jax.Array:
+    """Runs `grouped_matmul`'s checked arguments."""
     return vjp.matmul(request, Problem(x, weights, offsets_of(group_sizes, len(x)), x_scale))
 
 
-def _operands(x: Any, weights: Any, group_sizes: Any, x_scale: Any) -> tuple[Any, Any, Any, Any]:
+@jax.jit(static_argnums=0)
+def _multiply_and_report(
+    request: Request, x: jax.Array, weights: Any, group_sizes: jax.Array, x_scale: jax.Array | None
+) -> jax.Array:
+    return multiply(request, x, weights, _reported(group_sizes, len(x)), x_scale)
+
+
+def _reported(group_sizes: jax.Array, rows: int) -> jax.Array:
+    fits = offsets_of(group_sizes, min(rows + 1, INT32_MAX))[-1] <= rows
+    return report(group_sizes, fits, f"group_sizes: expected a total of at most {rows}")
+
+
+def checked_operands(x: Any, weights: Any, group_sizes: Any, x_scale: Any) -> tuple[Any, ...]:
     weights = checked("weights", weights)
     if isinstance(weights, QuantizedWeights):
         dtype = arguments.raw_array("x", x).dtype
@@ -197,4 +231,7 @@ def _operands(x: Any, weights: Any, group_sizes: Any, x_scale: Any) -> tuple[Any
     arguments.shape("x", x, m=None, k=k)
     sizes = sharding.gathered(arguments.indices("group_sizes", group_sizes))
     arguments.shape("group_sizes", sizes, experts=experts)
+    if isinstance(sizes, np.ndarray):
+        total = sizes.clip(0).sum(dtype=np.int64)
+        require(total <= len(x), "group_sizes", f"{total} rows in all", f"at most x's {len(x)}")
     return x, weights, sizes, _row_factors("x_scale", x_scale, len(x))

@@ -12,7 +12,8 @@ from jaxaclnn.core import arguments, sharding
 from jaxaclnn.core.arguments import ArrayInput
 from jaxaclnn.core.export import names_symbolic_sizes, serializable
 from jaxaclnn.core.numerics import sorting_order, take_rows
-from jaxaclnn.core.transforms import map_under_vmap
+from jaxaclnn.core.passes import map_under_vmap
+from jaxaclnn.core.reporting import report
 from jaxaclnn.dispatch import Request, choose
 from jaxaclnn.dispatch.partitioning import moved_along_rows
 from jaxaclnn.errors import require
@@ -38,8 +39,8 @@ def route(
     """Sorts each token's choices of expert into the rows of a grouped matmul.
 
     Args:
-        expert_ids: integers [tokens, k]. A choice outside [0, num_experts) is dropped, so -1 marks
-            a padding token.
+        expert_ids: integers [tokens, k]. A choice outside [0, num_experts) is dropped: a negative
+            one marks a padding token, and `checkify` reports one that is too large.
         routing_weights: floats [tokens, k], which stay differentiable.
         num_experts: static.
 
@@ -68,15 +69,22 @@ def checked_choices(
     return ids, weights
 
 
+def reported_choices(ids: jax.Array, num_experts: int, ignored: Any = False) -> jax.Array:
+    """`ids`, of which `checkify` reports any past the last expert."""
+    message = f"expert_ids: expected ids below {num_experts}, the number of experts"
+    return report(ids, (ids < num_experts) | ignored, message)
+
+
 @names_symbolic_sizes
 def gather_rows(
     x: ArrayInput, row_index: ArrayInput, *, implementation: backends.Implementation = None
 ) -> jax.Array:
     """Copies tokens [tokens, ...] of any type into rows [m, ...]: `x[row_index]`.
 
-    An index outside [0, tokens) gives zeros. Unlike that of plain indexing, the gradient is
-    summed in a fixed order on every platform. Only an NVIDIA GPU has a kernel for that sum;
-    `implementation` is as in `grouped_matmul`, and any other back end means XLA.
+    An index outside [0, tokens) gives zeros, and `checkify` reports one that is too large. Unlike
+    that of plain indexing, the gradient is summed in a fixed order on every platform. Only an
+    NVIDIA GPU has a kernel for that sum; `implementation` is as in `grouped_matmul`, and any other
+    back end means XLA.
 
     Examples:
         >>> jaxaclnn.gather_rows(jnp.array([5.0, 7.0]), [1, 0, 1, -1]).tolist()
@@ -91,6 +99,7 @@ def gather_rows(
 
 @jax.jit(static_argnums=2)
 def _route(ids: jax.Array, weights: jax.Array | None, num_experts: int) -> Routing:
+    ids = reported_choices(ids, num_experts)
     experts = jnp.where((ids >= 0) & (ids < num_experts), ids, num_experts).ravel()
     order = sorting_order(experts)
     kept = experts[order] < num_experts
@@ -102,6 +111,7 @@ def _route(ids: jax.Array, weights: jax.Array | None, num_experts: int) -> Routi
 
 @jax.jit(static_argnums=0)
 def _gather_rows(request: Request, x: jax.Array, row_index: jax.Array) -> jax.Array:
+    row_index = report(row_index, row_index < len(x), f"row_index: expected rows below {len(x)}")
     is_float = jnp.issubdtype(x.dtype, jnp.floating)
     floats = functools.partial(_gather_floats, request.pinned(x), len(x))
     return moved_along_rows(floats if is_float else take_rows, x, row_index, row_index.shape)

@@ -3,6 +3,7 @@
 import functools
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -146,6 +147,12 @@ def on_any_routing(backend):
     return run
 
 
+@jax.jit(static_argnums=0, static_argnames=("implementation", "num_rows", "shared_offset"))
+def traced(matmul, *arrays, **options):
+    """Sizes past the rows are refused if they are known."""
+    return matmul(*arrays, **options)
+
+
 def assert_both_matmuls(backend, rng, kind, sizes, shape, groups=1, offset=False):
     """Checks random calls of both native functions, with every argument given."""
     m, k, n = shape
@@ -154,7 +161,8 @@ def assert_both_matmuls(backend, rng, kind, sizes, shape, groups=1, offset=False
     index, x_scale, routing_weights = oracle.draw_routing(rng, sizes, m, 7)
     shared = rng.standard_normal((3, n)).astype(jnp.bfloat16)
 
-    plain = grouped_matmul(x, weights, sizes, x_scale=x_scale, implementation=backend)
+    call = x, weights, np.int32(sizes)
+    plain = traced(grouped_matmul, *call, x_scale=x_scale, implementation=backend)
     assert_close(plain, oracle.matmul(x, real, sizes, x_scale), traits(backend).tolerance)
     assert not np.asarray(plain)[np.isnan(x_scale)].any()
 
@@ -162,6 +170,6 @@ def assert_both_matmuls(backend, rng, kind, sizes, shape, groups=1, offset=False
     want[2:5] += 0.5 * f64(shared)
     options = {"x_scale": x_scale, "routing_weights": routing_weights, "implementation": backend}
     options |= {"shared": shared, "shared_weight": 0.5, "shared_offset": 2}
-    got = grouped_matmul_finalize_routing(x, weights, sizes, index, num_rows=7, **options)
+    got = traced(grouped_matmul_finalize_routing, *call, index, num_rows=7, **options)
     assert got.dtype == np.float32
     assert_close(got, want, traits(backend).tolerance)

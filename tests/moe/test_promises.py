@@ -144,7 +144,7 @@ def test_empty_arrays(backend, empty):
     m, e, k, n, tokens = (0 if name == empty else 8 for name in ("m", "e", "k", "n", "tokens"))
 
     def finalize(x, w):
-        call = (x, w, [1] * e, list(range(m)))
+        call = (x, w, [min(m, 1)] * e, list(range(m)))
         return grouped_matmul_finalize_routing(*call, num_rows=tokens, implementation=backend)
 
     dtype = traits(backend).widest
@@ -185,8 +185,9 @@ def test_quantized_calls_raise_instead_of_giving_a_zero_gradient():
         (lambda scale: grouped_matmul(rows, packed, [2], x_scale=scale), x[:, 0]),
         (lambda scale: grouped_matmul(rows, Int4Weights(packed.packed, scale), [2]), packed.scale),
     ]:
-        with pytest.raises(NotImplementedError, match="no gradient"):
+        with pytest.raises(NotImplementedError, match="no gradient") as caught:
             jax.grad(lambda at, function=function: function(at).sum())(point)
+        assert "stop_gradient" not in str(caught.value)  # which would spoil earlier layers' too
 
     def with_shared(shared):
         options = {"num_rows": 2, "shared": shared, "shared_weight": 3}
@@ -230,6 +231,9 @@ GOOD = {
         ("weights", Int4Weights(np.ones((2, 6, 2), "i4"), np.ones((2, 1, 8), "f4"))),
         ("group_sizes", [0, 1, 4]),
         ("group_sizes", [1.0, 3.0]),
+        ("group_sizes", [3, 4]),
+        ("group_sizes", [-3, 5]),
+        ("group_sizes", [2**31 - 1] * 2),
         ("row_index", [0, 1]),
         ("row_index", np.array([0, 1, 1, 2**32])),
         ("num_rows", -1),

@@ -19,6 +19,7 @@ from tests.moe.harness import (
     each_backend_that_takes,
     each_float_backend,
     on_any_routing,
+    traced,
     traits,
     wanted_gradients,
 )
@@ -179,10 +180,9 @@ class TestKnownValues:
 
     def test_huge_counts_do_not_wrap(self, backend):
         weights = by_expert([[1], [2], [3]], [1, 1, 1])
-        sizes = [1, 2**31 - 1, 2**31 - 1]
-        out = grouped_matmul(
-            *traits(backend).fitted(np.ones((3, 1), "i1"), weights), sizes, implementation=backend
-        )
+        sizes = np.int32([1, 2**31 - 1, 2**31 - 1])
+        call = traits(backend).fitted(np.ones((3, 1), "i1"), weights)
+        out = traced(grouped_matmul, *call, sizes, implementation=backend)
         assert out[:, 0].tolist() == [1, 2, 2]
 
 
