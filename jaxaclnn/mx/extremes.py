@@ -14,7 +14,7 @@ from jax import lax
 
 from jaxaclnn.core.ragged import Tile
 from jaxaclnn.mx.format import BIAS, BLOCK, NAN_CODE, MXArray, bits_of, in_blocks
-from jaxaclnn.mx.reference import block_product
+from jaxaclnn.mx.reference import add_block
 
 Dots = Callable[[jax.Array | None, MXArray, MXArray], jax.Array]
 
@@ -48,10 +48,10 @@ def exactly(
     """
     ordinary = _by_codes_then_elements(lhs, rhs) if cheap_loops else by_elements(lhs, rhs)
 
-    def add_block(block: jax.Array, total: jax.Array) -> tuple[Any, jax.Array]:
-        return block + 1, total + block_product(lhs, rhs, block)
+    def add(block: jax.Array, total: jax.Array) -> tuple[Any, jax.Array]:
+        return block + 1, add_block(lhs, rhs, block, total)
 
-    return _visit(~ordinary, add_block, dots(acc, muted(lhs, ordinary), muted(rhs, ordinary)))
+    return _visit(~ordinary, add, dots(acc, muted(lhs, ordinary), muted(rhs, ordinary)))
 
 
 def muted(x: MXArray, ordinary: jax.Array) -> MXArray:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,11 +12,12 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxaclnn import dispatch
-from jaxaclnn.core import arguments, sharding
+from jaxaclnn.core import arguments, compat, sharding
 from jaxaclnn.core.arguments import ArrayInput
 from jaxaclnn.core.batching import one_after_another, with_rule
 from jaxaclnn.core.export import names_symbolic_sizes, symbolic_shapes
-from jaxaclnn.core.transforms import vary, varying_axes
+from jaxaclnn.core.numerics import padded_to, round_up
+from jaxaclnn.core.transforms import forbid_second_order, vary, varying_axes
 from jaxaclnn.dispatch import partitioning
 from jaxaclnn.dispatch.layouts import Split, checked_split, require_distinct
 from jaxaclnn.errors import require
@@ -52,14 +54,16 @@ def mx_linear(
 
     Each of the three matmuls quantizes its operands along the axis it sums over, with
     `rounding="ceil"` so that nothing is clipped, and sums in float32. The gradients are those of
-    the unquantized product. Rows of padding must be finite, since the weight's gradient sums them.
+    the unquantized product. A row whose input or cotangent is all zeros is padding: it has no part
+    in the weight's gradient or in its scales, whatever the other of the two holds.
 
     Args:
         x: [..., k] in float16, bfloat16 or float32.
         weight: [k, n] in any of those types.
         grad_into: a float32 `jax.new_ref` of shape [k, n]. The backward pass then adds the weight's
             gradient to it in place, and `jax.grad` returns zeros for `weight`. This is how to sum
-            over micro-batches without a gradient array for each.
+            over micro-batches without a gradient array for each. There is a backward pass only
+            where `x` or `weight` is being differentiated.
         dtype: the FP8 type of `x` and `weight`; static, like the next two.
         gradient_dtype: the FP8 type of the incoming gradient.
         split: the mesh axes of "tokens", and of the weight's "inputs" or "outputs", for a TPU mesh
@@ -97,20 +101,19 @@ def mx_linear(
     if grad_into is None:
         out = _without_reference(recipe, rows, weight)
     else:
-        out = _linear(recipe, rows, weight, grad_into)
+        out = _with_reference(recipe, rows, weight, grad_into)
     return sharding.unmerged(out, x, x.ndim - 1)
 
 
 @jax.jit(static_argnums=0)
 def _without_reference(recipe: _Recipe, x: jax.Array, weight: jax.Array) -> jax.Array:
     def as_more_rows(function: Any, batched: Any, arrays: Any) -> Any:
-        """Examples that share the weight are one product. No block of 32 rows spans two."""
+        """Examples that share the weight are one product."""
         if batched[1] or symbolic_shapes(arrays) or sharding.spec_of(arrays[0])[1]:
             return one_after_another(function, batched, arrays)
-        (examples, rows, k), n = arrays[0].shape, arrays[1].shape[1]
-        padded = jnp.pad(arrays[0], ((0, 0), (0, -rows % BLOCK), (0, 0)))
-        out = _without_reference(recipe, padded.reshape(examples * padded.shape[1], k), arrays[1])
-        return [out.reshape(*padded.shape[:2], n)[:, :rows]]
+        (examples, rows, _), n = arrays[0].shape, arrays[1].shape[1]
+        out = _without_reference(recipe, _end_to_end(arrays[0]), arrays[1])
+        return [out.reshape(examples, round_up(rows, BLOCK), n)[:, :rows]]
 
     return with_rule(as_more_rows, lambda *xs: _linear(recipe, *xs, None), x, weight)
 
@@ -130,7 +133,7 @@ def _product(recipe: _Recipe, names: tuple[str, str], a: Any, b: Any, acc: Any =
 
     def multiply(acc: Any, *operands: jax.Array) -> jax.Array:
         types = (recipe.gradient_dtype if name == "cotangent" else recipe.dtype for name in names)
-        pairs = zip(operands, types, strict=True)
+        pairs = zip(_without_padding(*operands) if k == "tokens" else operands, types, strict=True)
         lhs, rhs = (mx_quantize(x, dtype=dtype, rounding="ceil") for x, dtype in pairs)
         return vjp.matmul_add(recipe.request, acc, lhs, rhs)
 
@@ -144,6 +147,12 @@ def _product(recipe: _Recipe, names: tuple[str, str], a: Any, b: Any, acc: Any =
     return sharded.product(multiply, arrays, (k, m, n), units, split)
 
 
+def _without_padding(x: jax.Array, d_out: jax.Array) -> tuple[jax.Array, ...]:
+    """A row that adds nothing would still set its block's scale, and round the others away."""
+    counts = (x != 0).any(1, keepdims=True) & (d_out != 0).any(1, keepdims=True)
+    return jnp.where(counts, x, 0), jnp.where(counts, d_out, 0)
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _linear(recipe: _Recipe, x: jax.Array, weight: jax.Array, grad_into: Any) -> jax.Array:
     return _product(recipe, ("x", "weight"), x, weight).astype(x.dtype)
@@ -154,19 +163,49 @@ def _linear_forward(recipe: _Recipe, *operands: Any) -> tuple[jax.Array, Any]:
 
 
 def _linear_backward(recipe: _Recipe, operands: Any, d_out: jax.Array) -> tuple[Any, Any, None]:
-    x, weight, grad_into = operands
+    *factors, grad_into = operands
+    x, weight, d_out = forbid_second_order("mx_linear", (*factors, d_out))
     d_x = sharding.like(x, _product(recipe, ("cotangent", "weight"), d_out, weight).astype(x.dtype))
-    d_weight = functools.partial(_product, recipe, ("x", "cotangent"), x, d_out)
     if grad_into is None:
-        return d_x, sharding.like(weight, d_weight().astype(weight.dtype)), None
-    before = grad_into[...]
-    if shared := tuple(sorted(varying_axes(x) - varying_axes(before), key=str)):
-        grad_into[...] = before + lax.psum(d_weight(), shared)  # one total for several devices
-    elif _is_gathered(before, x):
-        grad_into[...] = before + sharding.like(before, d_weight())
-    else:
-        grad_into[...] = sharding.like(before, d_weight(before))
+        d_weight = _product(recipe, ("x", "cotangent"), x, d_out)
+        return d_x, sharding.like(weight, d_weight.astype(weight.dtype)), None
+    _for_all_examples(functools.partial(_add_gradient, recipe))(grad_into, x, d_out)
     return d_x, None, None
+
+
+def _add_gradient(recipe: _Recipe, total: Any, x: jax.Array, d_out: jax.Array) -> tuple[()]:
+    """Adds the weight's to the reference `total`, which several devices may share."""
+    before, d_weight = total[...], functools.partial(_product, recipe, ("x", "cotangent"), x, d_out)
+    if shared := tuple(sorted(varying_axes(x) - varying_axes(before), key=str)):
+        total[...] = before + lax.psum(d_weight(), shared)
+    elif _is_gathered(before, x):
+        total[...] = before + sharding.like(before, d_weight())
+    else:
+        total[...] = sharding.like(before, d_weight(before))
+    return ()
+
+
+def _for_all_examples(add_one: Callable[..., tuple[()]]) -> Callable[..., tuple[()]]:
+    """Inside `vmap`, JAX lets nothing write to a reference that the examples share."""
+    add = jax.custom_batching.custom_vmap(add_one)
+
+    @add.def_vmap
+    def _(examples: int, batched: list[bool], total: Any, *rows: jax.Array) -> Any:
+        if batched[0]:
+            return jax.vmap(add_one, tuple(0 if own else None for own in batched))(total, *rows), ()
+        model = rows[batched.index(True) - 1]
+        stacked = (
+            x if own else sharding.rows_like(model, jnp.broadcast_to(x, (examples, *x.shape)))
+            for x, own in zip(rows, batched[1:], strict=True)
+        )
+        return add(total, *map(_end_to_end, stacked)), ()
+
+    return add if compat.BATCHES_REFERENCES else add_one
+
+
+def _end_to_end(examples: jax.Array) -> jax.Array:
+    """Their rows as one matrix, in which no block of 32 rows spans two."""
+    return sharding.merged(padded_to(examples, BLOCK, 1), 2)
 
 
 def _is_gathered(total: jax.Array, x: jax.Array) -> bool:
@@ -176,3 +215,4 @@ def _is_gathered(total: jax.Array, x: jax.Array) -> bool:
 
 
 _linear.defvjp(_linear_forward, _linear_backward)
+_with_reference = jax.jit(_linear, static_argnums=0)

@@ -15,6 +15,10 @@ class Problem(NamedTuple):
     rhs: MXArray  # [k, n]
 
 
+# Tensor cores round each sum toward zero, which costs 5e-6 over so many rows of one sign. Longer
+# sums are taken in parts, which are added in ordinary float32.
+TENSOR_CORE_ROWS = 4096
+
 FIELDS = frozenset({"acc", "lhs", "rhs"})
 
 

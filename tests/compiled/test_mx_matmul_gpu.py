@@ -4,7 +4,7 @@ import functools
 
 import pytest
 
-from benchmarks import mx_matmul_kernels
+from benchmarks import compilers, mx_matmul_kernels
 from benchmarks.static import ptx
 from jaxaclnn import GpuMXTiles, mx_matmul_add
 from tests.compiled import mx_matmul_calls as calls
@@ -21,7 +21,10 @@ def assert_clean(function, *arrays):
     [
         pytest.param(calls.PRODUCTION, (E4M3, E5M2), marks=pytest.mark.sampled),
         ((4096, 2944, 2880), (E5M2, E4M3)),  # in place, with half a tile left over each way
-        *((sizes, (E4M3, E4M3)) for sizes in [(4000, 3000, 7001), *calls.ODD_SIZES]),
+        *(
+            (sizes, (E4M3, E4M3))
+            for sizes in [(4000, 3000, 7001), (9000, 3000, 7001), *calls.ODD_SIZES]
+        ),
     ],
     ids=str,
 )
@@ -45,6 +48,14 @@ def test_other_tiles_up_to_the_size_of_shared_memory(tiles):
 )
 def test_a_donated_accumulator_is_updated_in_place(function, sizes):
     calls.assert_in_place("h100", function, *calls.shapes(*sizes))
+
+
+@pytest.mark.parametrize("name", [None, "xla", "pallas_ampere"])
+def test_it_has_no_second_buffer(name):
+    acc, *operands = calls.shapes(1024, 8192, 8192)
+    function = functools.partial(mx_matmul_add, implementation=name)
+    program = compilers.compile_for("h100", function, acc, *operands, donate_argnums=0)
+    assert program.memory_analysis().temp_size_in_bytes < acc.size  # a quarter of its bytes
 
 
 def test_one_that_is_not_donated_is_copied():

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxaclnn import mx_matmul_add
 from jaxaclnn.mx import extremes
 from tests.mx import oracle
 from tests.mx.oracle import E5M2
@@ -22,7 +23,7 @@ def operands(rng, extreme=()):
 @pytest.mark.parametrize("cheap_loops", [False, True])
 @pytest.mark.parametrize("extreme", [(), (0, 2, 16, 17, 33, 34)])
 def test_only_extreme_blocks_take_the_slow_way(cheap_loops, extreme, monkeypatch, rng):
-    monkeypatch.setattr(extremes, "block_product", lambda _, __, j: jax.nn.one_hot(j, 35))
+    monkeypatch.setattr(extremes, "add_block", lambda _, __, j, total: total.at[j].add(1))
     lhs, rhs = jax.tree.map(jnp.asarray, operands(rng, extreme))
     visits = extremes.exactly(lambda *_: jnp.zeros(35), None, lhs, rhs, cheap_loops=cheap_loops)
     np.testing.assert_array_equal(visits, np.isin(np.arange(35), extreme))
@@ -44,3 +45,10 @@ def test_elements_are_read_only_around_codes_that_look_extreme(monkeypatch, rng)
         extremes.exactly(lambda *_: jnp.zeros((4, 4)), None, lhs, lhs, cheap_loops=True)
         jax.effects_barrier()
         assert rows_read == want
+
+
+def test_an_extreme_block_of_a_result_that_takes_several_strips(rng):
+    sides = (1100, -120), (3, 120)
+    lhs, rhs = (oracle.quantize(rng.standard_normal((40, n)) * 2.0**e) for n, e in sides)
+    acc = rng.standard_normal((1100, 3), "f4")
+    oracle.assert_product(mx_matmul_add(acc, lhs, rhs, implementation="xla"), acc, lhs, rhs)

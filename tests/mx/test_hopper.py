@@ -26,6 +26,16 @@ def test_the_ring_goes_round_more_than_twice(tiles, rng):
     oracle.assert_product(mx_matmul_add(acc, lhs, rhs, implementation=tiles), acc, lhs, rhs)
 
 
+@pytest.mark.parametrize("tiles", kernel_params("gpu", GpuMXTiles(128, 64, 3)))
+@pytest.mark.parametrize("m", [pytest.param(128, marks=pytest.mark.sampled), 100])
+def test_a_long_sum_leaves_the_tensor_cores_in_parts(tiles, m, monkeypatch, rng):
+    """With 100 rows, the first part has nothing to be added to."""
+    monkeypatch.setattr("jaxaclnn.mx.hopper.kernel.TENSOR_CORE_ROWS", 128)
+    lhs, rhs = (oracle.quantize(rng.standard_normal((7 * 64 - 9, n))) for n in (m, 64))
+    acc = rng.standard_normal((m, 64), "f4")
+    oracle.assert_product(mx_matmul_add(acc, lhs, rhs, implementation=tiles), acc, lhs, rhs)
+
+
 @pytest.mark.parametrize(("m", "tile"), [(2048, (256, 128)), (1280, (256, 64)), (512, (128, 64))])
 def test_small_results_get_small_tiles(m, tile):
     x = MXArray(np.empty((0, m)), None)

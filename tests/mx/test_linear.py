@@ -10,6 +10,7 @@ import pytest
 from hypothesis import strategies as st
 
 from jaxaclnn import mx_linear
+from jaxaclnn.core import compat
 from tests.backends import assert_transforms_on, examples, is_interpreted
 from tests.mx import oracle
 from tests.mx.harness import each_backend, each_backend_and_transformation, traits
@@ -82,6 +83,64 @@ def test_operands_and_cotangents_of_extreme_sizes(backend, exponents, seed):
     )
     out, pull_back = jax.vjp(functools.partial(mx_linear, implementation=backend), x, w)
     assert_trees_close((out, *pull_back(dy)), (product(x.T, w), product(dy.T, w.T), product(x, dy)))
+
+
+@pytest.mark.parametrize("padding", [1e6, np.nan])
+@pytest.mark.parametrize("side", [0, 1], ids=["x", "cotangent"])
+def test_a_row_that_adds_nothing_sets_no_scale(side, padding):
+    columns = np.float32([[[1], [1], [0]]] * 2)
+    columns[side, 2] = padding
+    x, dy = columns
+    (dw,) = jax.vjp(functools.partial(mx_linear, x), jnp.ones((1, 1)))[1](dy)
+    assert dw.tolist() == [[2]]
+
+
+@pytest.mark.skipif(not compat.BATCHES_REFERENCES, reason="this jax cannot batch such a reference")
+@pytest.mark.parametrize("form", ["own_totals", "grad_of_vmap", "vmap_of_grad"])
+def test_examples_under_vmap_add_to_a_total(form, rng):
+    xs, dy = rng.standard_normal((2, 3, 40, 33), "f4"), rng.standard_normal((40, 5), "f4")
+    parts = np.array([[product(x, dy) for x in batch] for batch in xs])
+
+    def loss(w, x, total):
+        return (mx_linear(x, w, grad_into=total) * dy).sum()
+
+    def twice(function, axes):
+        return jax.vmap(jax.vmap(function, axes), axes)
+
+    @jax.jit
+    def accumulate(w):
+        total = jax.new_ref(jnp.ones((2, 3, 33, 5) if form == "own_totals" else (33, 5)))
+        axes = None, 0, 0 if form == "own_totals" else None
+        if form == "vmap_of_grad":
+            twice(jax.grad(loss), axes)(w, xs, total)
+        else:
+            jax.grad(lambda w: twice(loss, axes)(w, xs, total).sum())(w)
+        return jax.freeze(total)
+
+    want = 1 + (parts if form == "own_totals" else parts.sum((0, 1)))
+    assert_close(accumulate(jnp.ones((33, 5))), want)
+
+
+@pytest.mark.parametrize("into_total", [False, *[True] * compat.BATCHES_REFERENCES])
+def test_rows_and_weights_that_are_split_over_one_axis(into_total, rng):
+    x, w, dy = rng.standard_normal((3, 64, 64), "f4")
+
+    @jax.jit
+    def gradient(x, w, dy):
+        if not into_total:
+            return jax.grad(lambda w: (mx_linear(x, w) * dy).sum())(w)
+        total, rows = jax.new_ref(jnp.zeros((64, 64))), jax.P("t")
+        linear = jax.shard_map(
+            lambda x, w, total: mx_linear(x, w, grad_into=total),
+            in_specs=(rows, jax.P(), jax.P()),
+            out_specs=rows,
+        )
+        jax.grad(lambda w: (linear(x, w, total) * dy).sum())(jax.reshard(w, jax.P()))
+        return jax.freeze(total)
+
+    with jax.set_mesh(jax.make_mesh((2,), ("t",))):
+        got = gradient(*jax.device_put((x, w, dy), jax.P("t")))
+    assert_close(got, product(x, dy))
 
 
 def test_types_follow_the_operands():

@@ -117,6 +117,28 @@ def test_xla_in_either_type(bfloat16_units, monkeypatch, rng):
     assert_product(got, np.zeros((4, 4)), lhs, rhs)
 
 
+def rounding_toward_zero(subscripts, lhs, rhs):
+    """A tensor core's sum of positive terms, which it takes 16 at a time."""
+
+    def add(total, terms):
+        rounded = total + terms
+        return jnp.where(rounded - total > terms, jnp.nextafter(rounded, 0), rounded), None
+
+    terms = (lhs.astype("f4") * rhs.astype("f4")).reshape(-1, 16, 1, 1).sum(1)
+    return jax.lax.scan(add, jnp.zeros((1, 1), "f4"), terms)[0]
+
+
+def test_a_long_sum_of_one_sign_on_a_model_of_tensor_cores(monkeypatch, rng):
+    monkeypatch.setattr(passes, "contract", rounding_toward_zero)
+    lhs, rhs = (oracle.quantize(rng.random((2**15 + 5, 1)) ** 3) for _ in range(2))
+    zeros = np.zeros((1, 1), "f4")
+    assert_product(jax.jit(passes.dots_on_tensor_cores)(zeros, lhs, rhs), zeros, lhs, rhs)
+    with pytest.raises(AssertionError):  # as one dot
+        assert_product(
+            jax.jit(passes.dots, static_argnums=0)(True, zeros, lhs, rhs), zeros, lhs, rhs
+        )
+
+
 @each_backend_and_transformation
 @pytest.mark.promise(1, 5)
 def test_transformations(backend, transformation, rng):
@@ -185,6 +207,8 @@ def test_refusals():
     ]:
         with refused(name):
             mx_matmul_add(**good | {name: value})
+    with pytest.raises(ValueError, match="acc: got a reference"):
+        mx_matmul_add(jax.new_ref(jnp.zeros((2, 2))), x, x)
     for name in good:
         with refused(name, 161001):
             mx_matmul_add(**good | {name: None})

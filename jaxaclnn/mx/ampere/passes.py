@@ -1,4 +1,4 @@
-"""XLA decodes both operands and takes one dot. A kernel then adds the extreme blocks, in place.
+"""XLA decodes both operands and takes plain dots. A kernel then adds the extreme blocks, in place.
 
 With ordinary data that kernel ends at once. XLA could skip the work only by asking the host.
 """
@@ -18,7 +18,7 @@ from jaxaclnn.mx.format import bits_of
 from jaxaclnn.mx.hopper.extreme_blocks import Scales, add_extreme_blocks, in_pairs
 from jaxaclnn.mx.hopper.tiles import ROWS, STRIP
 from jaxaclnn.mx.problem import Problem
-from jaxaclnn.mx.xla.passes import dots
+from jaxaclnn.mx.xla.passes import dots_on_tensor_cores
 from jaxaclnn.pallas import gpu
 
 _COLUMNS = 8 * STRIP  # of a block
@@ -27,7 +27,7 @@ _COLUMNS = 8 * STRIP  # of a block
 def forward(problem: Problem, tiles: Settings) -> jax.Array:
     acc, lhs, rhs = problem
     ordinary = extremes.by_elements(lhs, rhs)
-    total = dots(True, acc, extremes.muted(lhs, ordinary), extremes.muted(rhs, ordinary))
+    total = dots_on_tensor_cores(acc, extremes.muted(lhs, ordinary), extremes.muted(rhs, ordinary))
     left, right = padded_to(bits_of(lhs.elements), ROWS), padded_to(bits_of(rhs.elements), STRIP)
     m, n = left.shape[1], right.shape[1]
     operands = Scales.of(~ordinary, lhs, rhs, m, n), in_pairs(left), right

@@ -6,6 +6,7 @@ way, which the hardware does for 16-bit values only, so it travels as pairs of n
 a computing warpgroup splits them, and sums the even and the odd rows of the result apart.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -20,6 +21,7 @@ from jaxaclnn.mx.format import BLOCK
 from jaxaclnn.mx.hopper.extreme_blocks import Scales, add_extreme_blocks
 from jaxaclnn.mx.hopper.pairs import byte_of
 from jaxaclnn.mx.hopper.tiles import ROWS, STEP, STRIP, GpuMXTiles
+from jaxaclnn.mx.problem import TENSOR_CORE_ROWS
 from jaxaclnn.pallas.gpu import swizzled, warpgroup
 from jaxaclnn.pallas.ring import Ring, give_registers, take_registers
 
@@ -87,12 +89,28 @@ def body(
     def compute() -> None:
         if computers > 1:
             take_registers(_LOADER_REGISTERS)
-        halves = _multiply(tiles, lhs_type, steps, ring)
-        first_pair = corner[0] + warpgroup() * _PAIRS
+        first_pair, most = corner[0] + warpgroup() * _PAIRS, TENSOR_CORE_ROWS // STEP
+        is_inside = first_pair < out.shape[0]
 
-        @pl.when(first_pair < out.shape[0])
+        def one_part(part: Any, slot: jax.Array) -> jax.Array:
+            left = steps - part * most
+            count = steps if steps <= most else jnp.minimum(most, left)
+            halves, slot = _multiply(tiles, lhs_type, count, left, ring, slot)
+            store = functools.partial(_store, out, first_pair, corner[1], halves)
+            if adds or steps <= most:
+                pl.when(is_inside)(functools.partial(store, adds))
+            else:
+                pl.when(is_inside & (part == 0))(functools.partial(store, False))
+                pl.when(is_inside & (part > 0))(functools.partial(store, True))
+            return slot
+
+        if steps <= most:
+            one_part(0, jnp.int32(0))
+        else:
+            lax.fori_loop(0, ceil_div(steps, most), one_part, jnp.int32(0))
+
+        @pl.when(is_inside)
         def _() -> None:
-            _store(out, first_pair, corner[1], halves, adds)
             own = pl.ds(first_pair, _PAIRS), corner[1], tiles.n
             sides = operands.pairs, lhs_type, operands.rhs, operands.rhs.dtype
             add_extreme_blocks(scales, *sides, out, *own)
@@ -131,12 +149,14 @@ def _decode_rhs(buffers: Buffers, slot: jax.Array) -> None:
         buffers.decoded[slot, rows] = _scaled(elements, factors)
 
 
-def _multiply(tiles: GpuMXTiles, lhs_type: DTypeLike, steps: int, ring: Ring) -> Any:
-    """This warpgroup's even and odd rows of the product."""
+def _multiply(
+    tiles: GpuMXTiles, lhs_type: DTypeLike, steps: Any, left: Any, ring: Ring, slot: jax.Array
+) -> Any:
+    """This warpgroup's even and odd rows, over `steps` of those `left`; and the next slot."""
     own = pl.ds(warpgroup() * _PAIRS, _PAIRS)
     raw, decoded = ring.buffers
 
-    def accumulate(*halves: Any) -> list[jax.Array]:
+    def accumulate(*halves: Any) -> tuple[list[jax.Array], jax.Array]:
         def multiply(step: jax.Array, slot: jax.Array) -> None:
             ring.wait(slot)
             pairs = plgpu.load(raw.pairs.at[slot, :, own].T, layout=plgpu.Layout.WGMMA)
@@ -150,11 +170,11 @@ def _multiply(tiles: GpuMXTiles, lhs_type: DTypeLike, steps: int, ring: Ring) ->
             plgpu.commit_smem()  # orders the loads above before the stage's next copies
             # `wgmma` reads the stage until here. Meanwhile the other warpgroup decodes.
             plgpu.wgmma_wait(0)
-            refilled = step + tiles.stages < steps
+            refilled = step + tiles.stages < left
             pl.when(refilled)(lambda: ring.release(slot))
 
-        ring.go_round(steps, multiply, jnp.int32(0))
-        return [half[...] for half in halves]
+        following = ring.go_round(steps, multiply, slot)
+        return [half[...] for half in halves], following
 
     return pl.run_scoped(accumulate, *[plgpu.ACC((_PAIRS, tiles.n), jnp.float32)] * 2)
 

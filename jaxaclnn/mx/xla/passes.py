@@ -11,8 +11,8 @@ from jaxaclnn.core.transforms import full
 from jaxaclnn.dispatch import chips
 from jaxaclnn.dispatch.chips import Chip
 from jaxaclnn.mx import extremes
-from jaxaclnn.mx.format import MXArray, bits_of, decode, factor_of, in_blocks
-from jaxaclnn.mx.problem import Problem
+from jaxaclnn.mx.format import BLOCK, MXArray, bits_of, decode, factor_of, in_blocks
+from jaxaclnn.mx.problem import TENSOR_CORE_ROWS, Problem
 
 _SLAB_BLOCKS = 16  # decoded to float32, this many stay in cache for their dot
 
@@ -20,8 +20,23 @@ _SLAB_BLOCKS = 16  # decoded to float32, this many stay in cache for their dot
 def forward(problem: Problem, tiles: None) -> jax.Array:
     acc, lhs, rhs = problem
     chip = chips.traced_for((lhs, rhs))
-    plain = functools.partial(dots, _has_bfloat16_units(chip))
-    return extremes.exactly(plain, acc, lhs, rhs, cheap_loops=chip.is_cpu or chip.is_tpu)
+    is_gpu = not (chip.is_cpu or chip.is_tpu)
+    plain = dots_on_tensor_cores if is_gpu else functools.partial(dots, _has_bfloat16_units(chip))
+    return extremes.exactly(plain, acc, lhs, rhs, cheap_loops=not is_gpu)
+
+
+def dots_on_tensor_cores(acc: jax.Array | None, lhs: MXArray, rhs: MXArray) -> jax.Array:
+    """`dots` in parts that they can sum. They are written out, since a loop waits for the host."""
+    blocks = len(lhs.scales)
+    size = even_size(blocks, TENSOR_CORE_ROWS // BLOCK)
+
+    def part(x: MXArray, first: int) -> MXArray:
+        return MXArray(x.elements[first * BLOCK :][: size * BLOCK], x.scales[first:][:size])
+
+    total = dots(True, acc, part(lhs, 0), part(rhs, 0))
+    for first in range(size, blocks, size):
+        total = dots(True, total, part(lhs, first), part(rhs, first))
+    return total
 
 
 def dots(in_bfloat16: bool, acc: jax.Array | None, lhs: MXArray, rhs: MXArray) -> jax.Array:
