@@ -11,6 +11,8 @@ from jaxaclnn.aclnn import strict as page
 from jaxaclnn.aclnn import unread
 from jaxaclnn.aclnn.sparse_modes import Mode, visibility
 from jaxaclnn.attention import backends, checks, vjp
+from jaxaclnn.attention.ascend.options import is_one_call
+from jaxaclnn.attention.description import with_spare_sequences
 from jaxaclnn.attention.problem import Operands, Problem, Result
 from jaxaclnn.core import arguments
 from jaxaclnn.core.arguments import INT32_MAX, ArrayInput
@@ -246,7 +248,13 @@ def _describe(**given: Any) -> tuple[Problem, Operands]:
         page.check(problem, operands, given["atten_mask"], mode, sequences)
     for name, reason in unread.in_attention(given, mode, sequences, (len(query), len(key))):
         unread.warn(name, reason, depth=2)
-    return dataclasses.replace(problem, query_offsets=sequences.checked_offsets), operands
+    problem = dataclasses.replace(problem, query_offsets=sequences.checked_offsets)
+    # CANN takes some forms for the whole batch at once, and then with no empty sequence.
+    return (
+        (problem, operands)
+        if is_one_call(problem, operands)
+        else with_spare_sequences(problem, operands)
+    )
 
 
 def _dropout(drop_mask: Any, keep_prob: Any, sequences: Sequences, heads: int) -> dict[str, Any]:

@@ -47,4 +47,4 @@ def outside_the_trace(
         raise TimeoutError(f"it had not finished after {seconds:g} s")
     finally:
         if not finished.is_set():  # Python may abort if it exits while a thread is inside XLA
-            atexit.register(finished.wait, _EXIT_SECONDS)
+            atexit.register(thread.join, _EXIT_SECONDS)

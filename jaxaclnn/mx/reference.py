@@ -42,7 +42,7 @@ def add_block(lhs: MXArray, rhs: MXArray, block: jax.Array, total: jax.Array) ->
 
     def add_strip(strip: Tile, total: jax.Array) -> jax.Array:
         # bfloat16 holds both exactly, and a TPU takes seconds longer to compile a float32 dot.
-        dot = contract("mk,kn->mn", strip.read(a.T).astype(jnp.bfloat16), b.astype(jnp.bfloat16))
+        dot = contract("km,kn->mn", *(x.astype(jnp.bfloat16) for x in (strip.read(a.T).T, b)))
         row = strip.read(lhs.scales[block]).astype(jnp.int32)[:, None]
         term = times_power_of_two(dot, row + column - 2 * BIAS)
         return strip.add(total, jnp.where((row == NAN_CODE) | (column == NAN_CODE), jnp.nan, term))

@@ -9,7 +9,7 @@ import pytest
 from jax import P
 from jax.experimental import checkify
 
-from jaxaclnn import ATTENTION_RESIDUALS, varlen_attention
+from jaxaclnn import ATTENTION_RESIDUALS, aclnn, varlen_attention
 from tests.ascend.harness import beyond
 from tests.attention import oracle
 from tests.attention.harness import (
@@ -272,6 +272,9 @@ def test_a_few_programs_serve_eager_calls_with_any_number_of_sequences(rng, capl
         options["key_ranges"] = np.zeros(24, "i4"), np.full(24, 2, "i4")
         with jax.log_compiles(count > 9):
             got = varlen_attention(q, k, v, cu, **options)
+            ends = {"actual_seq_qlen": cu[1:], "actual_seq_kvlen": cu[1:]}
+            *_, vendors = aclnn.flash_attention_varlen_score_v2(q, k, v, **ends)
+        assert_close(vendors, oracle.native(q, k, v, dy, cu, scale=1).out)
         assert_close(got, oracle.native(q, k, v, dy, cu, **options).out)
     assert "Compiling" not in caplog.text
 
