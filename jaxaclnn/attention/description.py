@@ -100,22 +100,17 @@ def with_spare_sequences(problem: Problem, operands: Operands) -> tuple[Problem,
     if (
         not all(isinstance(x, np.ndarray) for x in (problem.query_offsets, problem.key_offsets))
         or any(x is not None and x.ndim == 4 and len(x) > 1 for x in tables)
-        or count < 2
+        or count & (count - 1) == 0
     ):
         return problem, operands
 
-    def padded(x: Any, mode: str = "constant") -> Any:
-        spare = [(0, 2 ** (count - 1).bit_length() - count)] + [(0, 0)] * (x.ndim - 1)
-        return (np if isinstance(x, np.ndarray) else jnp).pad(x, spare, mode)
+    def padded(x: Any) -> Any:
+        """With its last entry repeated."""
+        return x[np.minimum(np.arange(len(x) + 2 ** count.bit_length() - count), len(x) - 1)]
 
-    prefix, shift = jax.tree.map(padded, (problem.prefix, problem.alibi_shift))
-    problem = dataclasses.replace(
-        problem,
-        query_offsets=padded(problem.query_offsets, "edge"),
-        key_offsets=padded(problem.key_offsets, "edge"),
-        prefix=prefix,
-        alibi_shift=shift,
-    )
+    names = "query_offsets", "key_offsets", "prefix", "alibi_shift"
+    changes = {name: padded(x) for name in names if (x := getattr(problem, name)) is not None}
+    problem = dataclasses.replace(problem, **changes)
     if operands.slopes is not None and len(operands.slopes) > 1:
         operands = operands._replace(slopes=padded(operands.slopes))
     return problem, operands

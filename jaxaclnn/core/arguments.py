@@ -47,10 +47,10 @@ def raw_array(name: str, value: Any) -> Any:
     value = unwrapped(value)
     if value is None:
         raise missing(name, "an array")
-    if isinstance(value, jax.Ref):
-        raise invalid(name, "a reference", "an array: pass ref[...], and store the result yourself")
     if isinstance(value, jax.Array):
         return value
+    if isinstance(value, jax.Ref):
+        raise invalid(name, "a reference", "an array: pass ref[...], and store the result yourself")
     traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
     try:
         result: Any = jnp.asarray(value) if traced else np.asarray(value)
@@ -64,6 +64,8 @@ def array(name: str, value: Any, dtypes: Sequence[DTypeLike] = FLOATS) -> jax.Ar
     """`value` as a JAX array of one of `dtypes`."""
     result = raw_array(name, value)
     dtype = result.dtype
+    if isinstance(result, jax.Array) and dtype in dtypes and not result.weak_type:
+        return result  # the rest would be most of a small eager call's time
     if isinstance(value, list | tuple) and dtype.kind in "if" and dtype not in dtypes:
         dtype = _type_for_numbers(result, dtypes)
     elif dtype.kind == "f":  # JAX would narrow integers too, but they could wrap

@@ -23,14 +23,15 @@ _mapped = Call("jaxaclnn_mapped")
 def map_under_vmap(function: Callable[..., Tree], *operands: Any) -> Tree:
     """Calls `function`, which `vmap` will run once for each example."""
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(*operands)
-    results = _mapped.bind(*traced.consts, *jax.tree.leaves(operands), program=_opened(traced))
+    leaves = jax.tree.leaves(operands)
+    if any(isinstance(x, jax.core.Tracer) for x in traced.consts):
+        leaves, traced = [*traced.consts, *leaves], _opened(traced)
+    results = _mapped.bind(*leaves, program=traced)
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
 def _opened(traced: Any) -> Any:
     """The same program, with what it closes over as its first arguments."""
-    if not traced.consts:
-        return traced
     count, constants = len(traced.consts), map(jax.typeof, traced.consts)
     return jax.make_jaxpr(lambda *xs: jax.core.eval_jaxpr(traced.jaxpr, xs[:count], *xs[count:]))(
         *constants, *traced.in_avals

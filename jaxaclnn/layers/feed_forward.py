@@ -17,8 +17,9 @@ from jaxaclnn.layers import fused
 from jaxaclnn.layers.activations import swiglu
 from jaxaclnn.layers.biases import bias_rows
 from jaxaclnn.layers.problem import Layer
-from jaxaclnn.moe.api import checked_operands, grouped_matmul_finalize_routing, multiply
+from jaxaclnn.moe.api import checked_operands, finalize_routing, multiply
 from jaxaclnn.moe.backends import Implementation, request
+from jaxaclnn.moe.problem import Combine
 from jaxaclnn.moe.routing import gather_rows, route
 from jaxaclnn.moe.weights import QuantizedWeights, quantize_int8
 
@@ -165,16 +166,9 @@ class FeedForward:
         num_rows: int,
         row_weights: jax.Array | None = None,
     ) -> jax.Array:
-        return grouped_matmul_finalize_routing(
-            rows.values,
-            weights,
-            sizes,
-            row_index,
-            num_rows=num_rows,
-            x_scale=rows.scale,
-            routing_weights=row_weights,
-            implementation=self.implementation,
-        )
+        asked = request("grouped_matmul_finalize_routing", self.implementation)
+        operands = checked_operands(rows.values, weights, sizes, rows.scale)
+        return finalize_routing(asked, *operands, Combine(row_index, row_weights, num_rows), None)
 
     def _multiply(self, rows: Rows, weights: Weights, sizes: jax.Array) -> jax.Array:
         """It reports nothing, since `checkify` fails on a check in one rank's branch."""

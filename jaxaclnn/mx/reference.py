@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxaclnn.core.numerics import contract
+from jaxaclnn.core.numerics import ceil_div, contract
 from jaxaclnn.core.ragged import Tile, for_each_span
 from jaxaclnn.core.transforms import full
 from jaxaclnn.mx.format import (
@@ -18,7 +18,7 @@ from jaxaclnn.mx.format import (
 )
 from jaxaclnn.mx.problem import Problem
 
-_STRIP_ROWS = 512  # of the result at a time, so that a term never takes a second accumulator
+_LARGEST_TERM = 2**22  # entries at a time, or it would take as much memory as the accumulator
 
 
 def forward(problem: Problem, tiles: None) -> jax.Array:
@@ -38,13 +38,18 @@ def add_block(lhs: MXArray, rhs: MXArray, block: jax.Array, total: jax.Array) ->
         decode(jnp.where(rows.owned(2), bits_of(rows.read(x.elements)), 0), x.elements.dtype)
         for x in (lhs, rhs)
     )
-    column = rhs.scales[block].astype(jnp.int32)[None, :]
+    row, column = (x.scales[block].astype(jnp.int32)[None] for x in (lhs, rhs))
+
+    def term(a: jax.Array, row: jax.Array) -> jax.Array:
+        # bfloat16 holds both exactly, and a TPU takes seconds longer to compile a float32 dot.
+        dot = contract("km,kn->mn", a.astype(jnp.bfloat16), b.astype(jnp.bfloat16))
+        scaled = times_power_of_two(dot, row.T + column - 2 * BIAS)
+        return jnp.where((row.T == NAN_CODE) | (column == NAN_CODE), jnp.nan, scaled)
 
     def add_strip(strip: Tile, total: jax.Array) -> jax.Array:
-        # bfloat16 holds both exactly, and a TPU takes seconds longer to compile a float32 dot.
-        dot = contract("km,kn->mn", *(x.astype(jnp.bfloat16) for x in (strip.read(a.T).T, b)))
-        row = strip.read(lhs.scales[block]).astype(jnp.int32)[:, None]
-        term = times_power_of_two(dot, row + column - 2 * BIAS)
-        return strip.add(total, jnp.where((row == NAN_CODE) | (column == NAN_CODE), jnp.nan, term))
+        return strip.add(total, term(*(strip.read(x.T).T for x in (a, row))))
 
-    return for_each_span(0, len(total), _STRIP_ROWS, len(total), add_strip, total)
+    if total.size <= _LARGEST_TERM:
+        return total + term(a, row)
+    size = ceil_div(_LARGEST_TERM, total.shape[1])
+    return for_each_span(0, len(total), size, len(total), add_strip, total)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxaclnn import mx_matmul_add
-from jaxaclnn.mx import extremes
+from jaxaclnn.mx import extremes, reference
 from tests.mx import oracle
 from tests.mx.oracle import E5M2
 
@@ -47,7 +47,8 @@ def test_elements_are_read_only_around_codes_that_look_extreme(monkeypatch, rng)
         assert rows_read == want
 
 
-def test_an_extreme_block_of_a_result_that_takes_several_strips(rng):
+def test_an_extreme_block_of_a_result_that_takes_several_strips(monkeypatch, rng):
+    monkeypatch.setattr(reference, "_LARGEST_TERM", 1500)
     sides = (1100, -120), (3, 120)
     lhs, rhs = (oracle.quantize(rng.standard_normal((40, n)) * 2.0**e) for n, e in sides)
     acc = rng.standard_normal((1100, 3), "f4")
