@@ -154,11 +154,11 @@ def _fastest(request: Request, call: tuple[Any, ...], pending: Pending) -> tuple
         if backend.hardware is not None and backend.hardware.serves(chip):
             reason = (
                 (backend.name in request.disabled and f"{_DISABLE} lists it")
-                or (request.earlier not in (None, backend.name) and _APART)
                 or lowering.refusal(call)
                 or backend.any_refusal(chip, *call)  # which may compile a library
                 or backend.hardware.compiler_refusal(chip)
                 or backend.default_refusal(chip, *call)
+                or (None if request.earlier in (None, backend.name) else _APART)
             )
             tiles = None if reason else backend.default_tiles(chip, *call)
             is_admitted, reason = pending.admits(backend, tiles, reason)
