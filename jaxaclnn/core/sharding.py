@@ -67,28 +67,40 @@ def only(axes: Collection[Any], spec: Sequence[Any]) -> P:
     return P(*(tuple(x for x in axes_in(entry) if x in axes) or None for entry in spec))
 
 
-def reshard(tree: Any, specs: Any, mesh: Any) -> Any:
-    """Costs nothing where an array has its spec already, or is only being cut further."""
+def reshard(tree: Any, specs: Any, beside: Any = None) -> Any:
+    """Costs nothing where an array has its spec already, or is only being cut further.
+
+    The mesh may show only in the arrays `beside` it.
+    """
+    mesh = _with_devices((tree, beside))
     return jax.reshard(tree, jax.tree.map(lambda spec: jax.NamedSharding(mesh, spec), specs))
+
+
+def _with_devices(tree: Any) -> Any:
+    """`mesh_of(tree)`. An eager call outside `jax.set_mesh` has its devices only in its arrays."""
+    mesh, leaves = mesh_of(tree), jax.tree.leaves(tree)
+    arrays = (x for x in leaves if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer))
+    placed = (x.sharding.mesh for x in arrays if isinstance(x.sharding, jax.NamedSharding))
+    return next((own for own in placed if own.abstract_mesh == mesh), mesh)
 
 
 def gathered(x: Any) -> Any:
     """`x` whole on each device. Older XLA miscounts a scatter with unevenly split indices."""
     if isinstance(x, jax.core.Tracer) and is_automatic(x) and not on_shard.value:
         return lax.with_sharding_constraint(x, jax.NamedSharding(mesh_of(x), P()))
-    return reshard(x, P(), mesh_of(x)) if any(spec_of(x)) else x
+    return reshard(x, P()) if any(spec_of(x)) else x
 
 
 def like(model: jax.Array, x: jax.Array) -> jax.Array:
     """`x`, with its axes split as the first ones of `model` are."""
     spec = spec_of(model)[: x.ndim]
-    return x if spec == spec_of(x) else reshard(x, P(*spec), mesh_of((x, model)))
+    return x if spec == spec_of(x) else reshard(x, P(*spec), model)
 
 
 def rows_like(model: jax.Array, x: jax.Array) -> jax.Array:
     """`x`, with its first axis alone split as that of `model` is."""
     spec = spec_of(model)[:1] + (None,) * (x.ndim - 1)
-    return x if spec == spec_of(x) else reshard(x, P(*spec), mesh_of((x, model)))
+    return x if spec == spec_of(x) else reshard(x, P(*spec), model)
 
 
 def merged(x: Any, leading: int) -> Any:
@@ -118,7 +130,7 @@ def on_each_shard(
         return function(*arrays)
     if mesh.explicit_axes:
         typed = jax.tree.map(functools.partial(only, mesh.explicit_axes), specs)
-        arrays = reshard(arrays, typed, mesh)
+        arrays = reshard(arrays, typed)
     specs = jax.tree.map(functools.partial(only, manual), specs)
     return jax.shard_map(
         function, mesh=mesh, in_specs=specs, out_specs=out_specs, axis_names=manual

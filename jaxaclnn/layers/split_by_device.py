@@ -109,7 +109,7 @@ def _follow(
     lost = any(sharding.gathers(mesh, sharding.spec_of(part), own) for part, own in pairs)
     with remarked("expert_layer gathers its weights" if lost or gathers_widths else ""):
         if not tokens and not experts:
-            return on_shard(*sharding.reshard(arrays, specs, mesh))
+            return on_shard(*sharding.reshard(arrays, specs))
         manual = set(mesh.explicit_axes) - widths
         out = sharding.on_each_shard(on_shard, arrays, specs, P(tokens or None), manual)
     return sharding.like(x, out)

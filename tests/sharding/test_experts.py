@@ -80,6 +80,13 @@ def test_it_follows_its_arrays(kind, name, rng):
     assert_as_on_one_device(with_gradients(layer), grid(kind), arrays, given, allowed)
 
 
+@pytest.mark.parametrize("name", ["tokens", "inner", "experts_beside_tokens"])
+def test_an_eager_call_finds_the_mesh_in_its_arrays(name, rng):
+    arrays = operands(rng)[1:]
+    floats, ids = place(grid(), arrays, specs(**SPLITS[name][0])[1:])
+    assert_trees_close(layer(*floats, ids), layer(*arrays[0], arrays[1]))
+
+
 @pytest.mark.parametrize(
     ("kind", "name"), [(AUTO, "exchange"), (AUTO, "tokens_and_inner"), (EXPLICIT, "tokens")]
 )

@@ -40,6 +40,7 @@ def test_it_takes_sharded_arguments(kind, name):
     function = functools.partial(getattr(jaxaclnn, name), **static)
     placed, want = place(grid(kind), arrays, specs), function(*arrays)
     assert_trees_close(jax.jit(function)(*placed), want)
+    assert_trees_close(function(*placed), want)
     with jax.set_mesh(grid(kind)):
         assert_trees_close(function(*placed), want)
 
