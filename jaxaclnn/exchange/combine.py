@@ -1,5 +1,7 @@
 """The weighted sum of a token's slots, once its experts' rows have come back."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -43,18 +45,34 @@ def combine_slots(
     return _combine(data, *(sharding.like(data, x) for x in (filled.astype(bool), weights)))
 
 
-@jax.jit
-def _combine(data: jax.Array, filled: jax.Array, weights: jax.Array) -> jax.Array:
+def _terms(data: jax.Array, filled: jax.Array, weights: jax.Array) -> jax.Array:
+    rows = jnp.where(filled[..., None], data, 0).astype(jnp.float32)
+    return rows * jnp.where(filled, weights, 0)[..., None]
+
+
+@jax.custom_jvp
+def _weighted_sum(data: jax.Array, filled: jax.Array, weights: jax.Array) -> jax.Array:
     # Each term is rounded before it is added, as in the grouped matmul's combine, so that split
-    # serving gives one device's bits. A last factor of 1 keeps XLA from fusing those two steps.
+    # serving gives one device's bits. A last factor of 1 keeps XLA from fusing those two steps,
+    # though only in a loop that is not unrolled.
     ones = filled.astype(jnp.float32)
 
     def add_slot(slot: jax.Array, total: jax.Array) -> jax.Array:
-        present = filled[:, slot, None]
-        row = jnp.where(present, data[:, slot], 0).astype(jnp.float32)
-        return total + row * jnp.where(present, weights[:, slot, None], 0) * ones[:, slot, None]
+        term = _terms(data[:, slot], filled[:, slot], weights[:, slot])
+        return total + term * ones[:, slot, None]
 
     if not data.shape[1]:
         return data.sum(1)
     zeros = vary(jnp.zeros_like(data[:, 0], jnp.float32), varying_axes((data, filled, weights)))
     return lax.fori_loop(0, data.shape[1], add_slot, zeros).astype(data.dtype)
+
+
+@_weighted_sum.defjvp
+def _tangent(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """In one pass, where the loop's own derivative would store every slot's rows."""
+    (data, filled, weights), (d_data, _, d_weights) = primals, tangents
+    terms = _terms(d_data, filled, weights) + _terms(data, filled, d_weights)
+    return _weighted_sum(*primals), terms.sum(1).astype(data.dtype)
+
+
+_combine = jax.jit(_weighted_sum)
