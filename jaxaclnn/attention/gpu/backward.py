@@ -31,7 +31,7 @@ def query_gradient(scoring: Scoring, share: Share, walk: Walk) -> None:
 
     def add_step(step: Step, masked: bool, sums: Any) -> Any:
         vector = vector_of(step)
-        key = step.first + blocks.column_numbers(share.shape)
+        key: Any = blocks.columns_from(step.first, share.shape) if scoring.alibi else None
         _, d_logits, d_dots = _pair_gradients(scoring, step, vector, key, masked=masked)
         if masked:
             seen = _seen(share, step)

@@ -41,6 +41,12 @@ def column_numbers(shape: tuple[int, ...]) -> jax.Array:
     return plgpu.broadcasted_iota(jnp.int32, shape, 1, layout=plgpu.Layout.WGMMA)
 
 
+def columns_from(first: jax.Array, shape: tuple[int, int]) -> jax.Array:
+    """`first + column_numbers(shape)`, for which a loop would keep a register for each column."""
+    period = lax.optimization_barrier(first + column_numbers((shape[0], PERIOD)))
+    return jnp.concatenate([period + left for left in range(0, shape[1], PERIOD)], 1)
+
+
 def row_numbers(shape: tuple[int, ...]) -> jax.Array:
     return plgpu.broadcasted_iota(jnp.int32, shape, 0, layout=plgpu.Layout.WGMMA)
 

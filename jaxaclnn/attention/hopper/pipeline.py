@@ -42,6 +42,12 @@ class Share(share.Share):
     kept: Arrays
     release_kept: Callable[[], None]  # to be called as soon as possible
 
+    def lasting_vector(self, name: str) -> Callable[[], jax.Array]:
+        """Beside dropout's, ALiBi's are read anew, for the registers' sake."""
+        if name in ("diagonal", "shift", "slope") and "first_word" in self.inputs:
+            return lambda: self.vector(name)
+        return super().lasting_vector(name)
+
     def store_matrix(self, name: str, values: jax.Array) -> None:
         """Only starts the copies."""
         output, strip = self.outputs[name], self.memory.outgoing.at[gpu.warpgroup()]
