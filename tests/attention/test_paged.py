@@ -318,6 +318,14 @@ def test_writing(backend, cache, rng):
 
 
 @each_writer
+@pytest.mark.parametrize("page", [-1, 2])
+def test_a_row_whose_known_page_does_not_exist_is_not_written(backend, page):
+    pool, rows = jnp.zeros((2, 1, 1, 1)), np.float32([1, 2]).reshape(2, 1, 1)
+    got = write_pages(pool, rows, [[page, 0]], [0, 2], [2], implementation=backend)
+    assert got.ravel().tolist() == [2, 0]
+
+
+@each_writer
 @pytest.mark.parametrize(("length", "want"), [(3, [0, 1]), (2**31 - 1, [0, 0]), (-(2**31), [0, 0])])
 def test_rows_beyond_the_table_overwrite_nothing(backend, length, want):
     write = jax.jit(functools.partial(write_pages, implementation=backend))

@@ -18,6 +18,7 @@ from jaxaclnn.attention.problem import Operands, Problem
 from jaxaclnn.core import arguments, sharding
 from jaxaclnn.core.arguments import INT32_MAX, ArrayInput, Indices
 from jaxaclnn.core.export import names_symbolic_sizes
+from jaxaclnn.core.reporting import report
 from jaxaclnn.core.transforms import forbid_gradient
 from jaxaclnn.dispatch.layouts import Split, checked_split
 from jaxaclnn.errors import require
@@ -122,9 +123,11 @@ def paged_attention(
     surplus = paging.key_counts - checks.lengths(offsets)
     xp = arguments.namespace(surplus, window)
     first_seen = xp.maximum(surplus - reaches(band, window)[0], 0)
-    paging = _with_pages_in_use(paging, len(key_pages), offsets, first_seen)
+    exist = _exist(paging, len(key_pages), offsets, first_seen)
+    expected = f"pages in use from 0 to {len(key_pages) - 1}"
     paging = dataclasses.replace(
         paging,
+        table=arguments.expect("page_table", paging.table, exist, expected),
         key_scale=_scale("key_scale", key_scale, key_heads),
         value_scale=_scale("value_scale", value_scale, key_heads),
     )
@@ -160,8 +163,9 @@ def write_pages(
 ) -> jax.Array:
     """`pages`, with `rows` as each sequence's last tokens. It works in place if they are donated.
 
-    Padding is not written, nor is a row whose traced place does not exist. No two rows may have
-    the same place. There is no gradient. Arguments not listed are those of `paged_attention`.
+    Padding is not written, nor is a row whose page does not exist, which `checkify` reports. No
+    two rows may have the same place. There is no gradient. Arguments not listed are those of
+    `paged_attention`.
 
     Args:
         pages: [pages, page size, Nkv, D], of keys or of values.
@@ -183,7 +187,9 @@ def write_pages(
     new = checks.lengths(offsets)
     expected = "lengths that include the new tokens"
     first = arguments.expect("kv_lengths", counts, counts >= new, expected) - new
-    paging = _with_pages_in_use(paging, len(pages), offsets, first)
+    message = f"page_table: expected pages to write from 0 to {len(pages) - 1}"
+    table = report(paging.table, _exist(paging, len(pages), offsets, first), message)
+    paging = dataclasses.replace(paging, table=table)
     request = _request("write_pages", implementation, backends.WRITE, split, pages)
     pages, rows = forbid_gradient("write_pages", (pages, rows), _FOR_TRAINING)
     return _write(request, pages, rows, paging, offsets, first)
@@ -259,15 +265,13 @@ def _paging(
     return offsets, Paging(table, counts.clip(0, most), pages.shape[1])
 
 
-def _with_pages_in_use(paging: Paging, pages: int, offsets: Indices, first: Indices) -> Paging:
-    """Checks the pages of the keys from `first` on, in the sequences that have rows."""
+def _exist(paging: Paging, pages: int, offsets: Indices, first: Indices) -> Indices:
+    """False for a missing page of the keys from `first` on, in a sequence that has rows."""
     table, size = paging.table, paging.page_size
     place = arguments.namespace(table, first).arange(table.shape[1], dtype=jnp.int32)[None]
     stop = (paging.key_counts + size - 1) // size * (checks.lengths(offsets) > 0).astype(jnp.int32)
     unused = (place < first[:, None] // size) | (place >= stop[:, None])
-    exists = unused | ((table >= 0) & (table < pages))
-    table = arguments.expect("page_table", table, exists, f"pages in use from 0 to {pages - 1}")
-    return dataclasses.replace(paging, table=table)
+    return unused | ((table >= 0) & (table < pages))
 
 
 def _scale(name: str, value: Any, key_heads: int) -> jax.Array | None:
