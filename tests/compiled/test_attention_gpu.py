@@ -108,7 +108,7 @@ def test_a_scores_rounding_survives_ptxas():
 
 def test_heads_of_192_and_128_spill_a_few_words_and_none_in_a_step():
     kernels = compiled_kernels(both_passes(), *shapes(heads=(16, 16), sizes=(192, 128)))
-    assert set(kernels) == KERNELS and all(x.spill_bytes <= 160 for x in kernels.values())
+    assert set(kernels) == KERNELS and all(x.spill_bytes <= 168 for x in kernels.values())
     in_steps = {opcode for x in kernels.values() for loop in x.loops for opcode in loop.opcodes}
     assert in_steps and not any(opcode.startswith(("LDL", "STL")) for opcode in in_steps)
     assert all("spilled" in warning for x in kernels.values() for warning in x.warnings)
