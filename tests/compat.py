@@ -78,6 +78,27 @@ def wrap_gpu_interpreter_callbacks(call, to_int):
     )
 
 
+def move_gpu_interpreter_copies(move):
+    """A copy's index into global memory becomes `move(indexer, the array's shape)`."""
+
+    def moved(callbacks, usual, side):
+        @functools.wraps(usual)
+        def copy(**arguments):
+            key = arguments[f"{side}_allocation_key_as_array"]
+            key = callbacks.HostAllocationKey.from_array(key)
+            shape = callbacks._get_shared_memory().buffer_shape_and_dtype(key).shape
+            transforms = arguments[f"{side}_transforms"]
+            transforms = *(move(x, shape) for x in transforms[:1]), *transforms[1:]
+            return usual(**arguments | {f"{side}_transforms": transforms})
+
+        return copy
+
+    with contextlib.suppress(ImportError, AttributeError):
+        callbacks = import_module("jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks")
+        for name, side in (("copy_gmem_to_smem", "src"), ("copy_smem_to_gmem", "dst")):
+            setattr(callbacks, name, moved(callbacks, getattr(callbacks, name), side))
+
+
 def give_gpu_interpreter_numpy(replacement):
     """Replaces the module whose `matmul` stands for the tensor cores, if it is there."""
     with contextlib.suppress(ImportError):

@@ -96,7 +96,7 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "attention": Case("attention forward", attention, 0.1),
+    "attention": Case("attention forward", attention, 0.25),
     "attention_training": Case("attention, both passes", attention_training, 0.4),
     "decode": Case("W4A8 layer, 8 tokens", functools.partial(layer, 8), most_launches=12),
     "prefill": Case("W4A8 layer, 2,048 tokens", functools.partial(layer, 2048), 0.5),

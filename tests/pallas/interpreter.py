@@ -1,13 +1,15 @@
-"""Makes the GPU interpreter faster, and alike on every CPU, by replacing private names of JAX's.
+"""Makes the GPU interpreter faster and more like a GPU, by replacing private names of JAX's.
 
-No change touches what it checks. One is left out if its names are gone.
+No change weakens what it checks. One is left out if its names are gone.
 """
 
+import dataclasses
 import functools
 import threading
 
 import jax
 import numpy as np
+from jax.experimental import pallas as pl
 
 from jaxaclnn.core.compat import HAS_INTERPRETERS
 from tests import compat
@@ -15,11 +17,24 @@ from tests import compat
 _QUICKLY = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
 
 
+@functools.cache
 def adapt():
     if HAS_INTERPRETERS:
         _share_compiles()
         _pass_numpy_arrays()
         compat.give_gpu_interpreter_numpy(_NumpyWithoutBlas())
+        compat.move_gpu_interpreter_copies(_back_onto_axes_of_one_tile)
+
+
+def _back_onto_axes_of_one_tile(indexer, shape):
+    """Mosaic GPU drops an axis of one tile from a copy, so a window past its end lands on it."""
+    indices = (
+        pl.ds(0, size)
+        if isinstance(index, pl.Slice) and index.size == size <= index.start
+        else index
+        for index, size in zip(indexer.indices, shape, strict=True)
+    )
+    return dataclasses.replace(indexer, indices=tuple(indices))
 
 
 class _NumpyWithoutBlas:

@@ -1,6 +1,7 @@
 """The GPU launcher, and that its interpreter catches the faults that the suites rely on it for."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
@@ -15,7 +16,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxaclnn.pallas import gpu
 from tests.compat import forget_failed_effects, reset_gpu_interpreter
+from tests.pallas import interpreter
 from tests.support import on_ranks
+
+interpreter.adapt()
 
 pytestmark = pytest.mark.extended
 
@@ -80,6 +84,21 @@ def test_a_planted_race_fails(omit):
 
 def test_unwritten_memory_is_nan():
     assert np.isnan(doubled(X, omit="write")).all()
+
+
+def test_a_copy_past_the_end_of_an_axis_of_one_tile_lands_on_it_as_on_a_gpu():
+    def kernel(out, block):
+        for number in range(2):
+            block[...] = jnp.full(block.shape, number + 1, block.dtype)
+            plgpu.commit_smem()
+            left = (lax.axis_index("block") + number) * 64
+            plgpu.copy_smem_to_gmem(block, out.at[:, pl.ds(left, 64)])
+            plgpu.wait_smem_to_gmem(0)
+
+    out = jax.ShapeDtypeStruct((64, 64), jnp.float16)
+    options = {"out_shape": out, "scratch_shapes": [gpu.swizzled(out.shape, out.dtype)]}
+    got = gpu.launch(kernel, [], name="past", grid={"block": 1}, interpret=True, **options)
+    np.testing.assert_array_equal(got, 2)
 
 
 def test_results_vary_as_the_operands_do():

@@ -152,11 +152,16 @@ def _zero_other_rows(tile: _Tile, step: Any, x: Any, d_rows: Any, zeroed: Any) -
 
 
 def _store(total: jax.Array, tile: _Tile, out: Any, staging: Any) -> None:
-    """Through two buffers in turn. TMA leaves out what lies past an edge."""
-    rows = pl.ds(tile.top + gpu.warpgroup() * SQUARE, SQUARE)
+    """Through two buffers in turn."""
+    top = tile.top + gpu.warpgroup() * SQUARE
     for number, left in enumerate(range(0, total.shape[1], SQUARE)):
         plgpu.wait_smem_to_gmem(1, wait_read_only=True)
         staging[number % 2] = total[:, left : left + SQUARE]
         plgpu.commit_smem()
-        target = out.at[tile.expert, rows, pl.ds(tile.left + left, SQUARE)]
-        plgpu.copy_smem_to_gmem(staging.at[number % 2], target)
+        source = staging.at[number % 2]
+        target = out.at[tile.expert, pl.ds(top, SQUARE), pl.ds(tile.left + left, SQUARE)]
+        # Mosaic drops an axis of one tile from a copy, so one past its end would overwrite it.
+        inside = (top < out.shape[1]) & (tile.left + left < out.shape[2])
+        pl.when(inside)(functools.partial(plgpu.copy_smem_to_gmem, source, target))
+        # The next turn's wait counts on a copy in this one.
+        pl.when(~inside)(functools.partial(plgpu.wait_smem_to_gmem, 0, wait_read_only=True))
