@@ -80,7 +80,7 @@ def entrants(platform: Platform, k: int, m: int) -> dict[Any, tuple[Any, ...]]:
         add = functools.partial(jaxaclnn.mx_matmul_add, implementation=implementation)
         return add, acc, lhs, rhs
 
-    calls = {name: ours(name) for name in (platform.backend, "xla", *platform.sweep)}
+    calls = {name: ours(name) for name in (None, platform.backend, "xla", *platform.sweep)}
     calls |= {"zeros": ours(platform.backend, with_zeros), "dot": (bare_dot, acc, a, b)}
     for setting in platform.peer_settings:
         calls[setting] = functools.partial(platform.peer, setting), acc, a.T, b
@@ -96,10 +96,11 @@ def main(platform: Platform, k: int = K, m: int = M) -> None:
         detail = f"{seconds[ours] * 1e6:.0f} us, {2e-12 * k * m * m / seconds[ours]:.0f} TFLOP/s"
         timing.line(label, seconds[theirs] / seconds[ours], detail, least=least)
 
-    default, best = platform.backend, min(platform.peer_settings, key=seconds.__getitem__)
-    compare("against a bare bfloat16 dot", default, "dot", platform.target)
-    compare("against JAX's bfloat16 kernel at its best tiles", default, best)
-    compare("against our XLA back end", default, "xla")
-    compare("with an eighth of the rows zero, against none", "zeros", default)
+    kernel, best = platform.backend, min(platform.peer_settings, key=seconds.__getitem__)
+    compare("the default, against a bare bfloat16 dot", None, "dot", platform.target)
+    compare("the default, against our XLA back end", None, "xla")
+    compare("the kernel, against that dot", kernel, "dot")
+    compare("the kernel, against JAX's in bfloat16 at its best tiles", kernel, best)
+    compare("with an eighth of the rows zero, against none", "zeros", kernel)
     for tiles in sorted(platform.sweep, key=seconds.__getitem__):
-        compare(f"{tiles}", tiles, default)
+        compare(f"{tiles}", tiles, kernel)

@@ -16,8 +16,9 @@ from benchmarks.static import ptx
 
 def main() -> None:
     timing.heading(f"MXFP8 matmul on an H100, k {K}, m = n = {M} (static)")
+    ours = functools.partial(jaxaclnn.mx_matmul_add, implementation="pallas_gpu")
     for dtype in (jnp.float8_e4m3fn, jnp.float8_e5m2):
-        (kernel,) = ptx.kernels(jaxaclnn.mx_matmul_add, *shapes(dtype))
+        (kernel,) = ptx.kernels(ours, *shapes(dtype))
         report(f"ours, {jnp.dtype(dtype)}", kernel)
     operands = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in ((M, K), (K, M)))
     # It would ask the default device, which here is the CPU.

@@ -33,7 +33,7 @@ def vendor_call(acc, lhs, rhs):
 
 def assert_has_kernel(chip, function, *arrays, **jit_options):
     program = programs.build_for(chip, function, *arrays, **jit_options)
-    assert "mx_matmul" in programs.kernels_in(program)
+    assert programs.kernels_in(program) & {"mx_matmul", "mx_extreme_blocks"}
     return program
 
 
@@ -69,7 +69,7 @@ def assert_micro_batches_sum_in_place(chip):
 
 def assert_transformed_call_has_kernel(chip, platform, transformation):
     """The promises that an interpreter cannot show, or shows only for itself."""
-    arrays = shapes(600, 256, 256)
+    arrays = shapes(600, 256, 4096)
     if transformation == "x64":
         with jax.enable_x64(True):
             assert_has_kernel(chip, mx_matmul_add, *arrays)

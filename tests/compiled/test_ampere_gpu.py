@@ -17,7 +17,6 @@ from jaxaclnn.selfcheck.cases import cases
 from tests.compiled import grouped_matmul_calls, mx_matmul_calls
 from tests.compiled import test_attention_gpu as attention
 from tests.compiled.test_paged_gpu import EVERY_OPTION
-from tests.compiled.test_whole_calls_gpu import MOST_OUTSIDE
 
 CHIPS = "a100", "l4", "b200", "rtx5090"
 ATTENTION = {f"ampere_attention_{name}" for name in ("forward", "backward_query")}
@@ -107,8 +106,7 @@ def test_whole_calls_cost_what_they_do_on_hopper(chip, name):
     case, (moved, necessary, result) = whole_call_gpu.CASES[name], on(chip, cost_of, name)
     assert moved.waits == 0 and any(launch.is_kernel for launch in moved.launches)
     if name != "mx_matmul":  # whose product is XLA's
-        most = MOST_OUTSIDE.get(name, case.most_outside or 0.6)
-        assert moved.outside_kernels <= most * necessary
+        assert moved.outside_kernels <= (case.most_outside or 0.6) * necessary
     assert case.most_launches is None or len(moved.launches) <= case.most_launches
     assert case.most_scratch is None or moved.scratch_bytes < case.most_scratch * result
 

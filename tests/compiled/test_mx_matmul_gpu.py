@@ -1,4 +1,4 @@
-"""The MX matmul through the GPU's compiler, with no implementation named unless for its tiles."""
+"""The MX matmul through the GPU's compiler."""
 
 import functools
 
@@ -9,6 +9,8 @@ from benchmarks.static import ptx
 from jaxaclnn import GpuMXTiles, mx_matmul_add
 from tests.compiled import mx_matmul_calls as calls
 from tests.mx.oracle import E4M3, E5M2
+
+on_the_kernel = functools.partial(mx_matmul_add, implementation="pallas_gpu")
 
 
 def assert_clean(function, *arrays):
@@ -29,7 +31,21 @@ def assert_clean(function, *arrays):
     ids=str,
 )
 def test_no_spills_and_no_serialised_wgmma(sizes, types):
-    assert_clean(mx_matmul_add, *calls.shapes(*sizes, types))
+    assert_clean(on_the_kernel, *calls.shapes(*sizes, types))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "kernel"),
+    [
+        ((4096, 256, 4096), "mx_matmul"),
+        ((4096, 2048, 2048), "mx_extreme_blocks"),
+        ((16384, 256, 256), "mx_extreme_blocks"),
+    ],
+    ids=str,
+)
+def test_only_a_narrow_and_long_result_takes_the_kernel_by_default(sizes, kernel):
+    program = compilers.compile_for("h100", mx_matmul_add, *calls.shapes(*sizes))
+    assert compilers.kernels_in(program) == {kernel}
 
 
 @pytest.mark.parametrize("tiles", [(256, 128, 3), (256, 64, 6), (128, 128, 6), (128, 64, 10)])
@@ -42,6 +58,8 @@ def test_other_tiles_up_to_the_size_of_shared_memory(tiles):
     ("function", "sizes"),
     [
         pytest.param(mx_matmul_add, calls.PRODUCTION, marks=pytest.mark.sampled),
+        (on_the_kernel, calls.PRODUCTION),
+        (on_the_kernel, (1000, 3000, 7001)),
         (calls.vendor_call, calls.PRODUCTION),
         (mx_matmul_add, (1000, 3000, 7001)),
     ],
@@ -50,7 +68,7 @@ def test_a_donated_accumulator_is_updated_in_place(function, sizes):
     calls.assert_in_place("h100", function, *calls.shapes(*sizes))
 
 
-@pytest.mark.parametrize("name", [None, "xla", "pallas_ampere"])
+@pytest.mark.parametrize("name", ["pallas_gpu", "xla", "pallas_ampere"])
 def test_it_has_no_second_buffer(name):
     acc, *operands = calls.shapes(1024, 8192, 8192)
     function = functools.partial(mx_matmul_add, implementation=name)
@@ -60,7 +78,7 @@ def test_it_has_no_second_buffer(name):
 
 def test_one_that_is_not_donated_is_copied():
     assert calls.copies(
-        calls.assert_has_kernel("h100", mx_matmul_add, *calls.shapes(64, 256, 128)), 256, 128
+        calls.assert_has_kernel("h100", on_the_kernel, *calls.shapes(64, 256, 128)), 256, 128
     )
 
 

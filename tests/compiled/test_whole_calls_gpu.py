@@ -34,10 +34,6 @@ def test_the_measure_on_programs_whose_traffic_is_known():
     assert traffic_of(lambda x: lax.while_loop(lambda x: x[0, 0] < 1, jnp.exp, x), x).waits == 1
 
 
-# The forward pass has to read the keys and the values once, which is 0.2 by itself.
-MOST_OUTSIDE = {"attention": 0.25}
-
-
 @pytest.mark.parametrize(
     "name",
     [pytest.param(x, marks=[pytest.mark.sampled] * (x == "decode")) for x in calls.CASES],
@@ -46,7 +42,8 @@ def test_bytes_launches_and_scratch(name):
     case = calls.CASES[name]
     moved, necessary, result = calls.cost_of(case.call())
     assert moved.waits == 0 and any(launch.is_kernel for launch in moved.launches)
-    assert moved.outside_kernels <= MOST_OUTSIDE.get(name, case.most_outside or 0.6) * necessary
+    if name != "mx_matmul":  # whose product is XLA's
+        assert moved.outside_kernels <= (case.most_outside or 0.6) * necessary
     assert case.most_launches is None or len(moved.launches) <= case.most_launches
     assert case.most_scratch is None or moved.scratch_bytes < case.most_scratch * result
 

@@ -1,6 +1,7 @@
-"""XLA's dot with no wait for the host, which takes every call."""
+"""XLA's dot with no wait for the host, which takes every call, on Hopper too."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from jaxaclnn.dispatch import Backend, TileSize
 from jaxaclnn.mx.problem import FIELDS, Forward
@@ -20,10 +21,11 @@ def _forward() -> Forward:
     return forward
 
 
+_EVERY_GPU: dict[str, Any] = {"hardware": replace(hardware.AMPERE, serves=lambda x: x.is_gpu)}
 FORWARD = Backend(
     load=_forward,
     honours=FIELDS,
     default_tiles=lambda *_: Settings(),
     tile_size=lambda _: TileSize(columns=512, depth=64),
-    **hardware.AS_AMPERE,
+    **hardware.AS_AMPERE | _EVERY_GPU,
 )

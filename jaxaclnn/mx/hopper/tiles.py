@@ -44,7 +44,7 @@ class GpuMXTiles:
 
 
 def default_tiles(chip: Chip, problem: Problem) -> GpuMXTiles:
-    """The largest tiles that give over half of the multiprocessors work. Not measured."""
+    """The largest tiles that give over half of the multiprocessors work."""
     m, n = problem.lhs.shape[1], problem.rhs.shape[1]
     for tiles in (GpuMXTiles(256, 128, 5), GpuMXTiles(256, 64, 6)):
         if 2 * ceil_div(m, tiles.m) * ceil_div(n, tiles.n) > chip.gpu.multiprocessors:
