@@ -28,7 +28,7 @@ TARGET_BYTES_PER_SECOND = 2.3e12
 DECODE_TILES = (
     Tiles(8, "columns", depth=128, stages=6),
     Tiles(16, "columns", depth=64, stages=12),
-    Tiles(16, "columns", depth=128, stages=3),
+    Tiles(16, "columns", depth=128, stages=6),
     Tiles(16, "columns", depth=256, stages=3),
 )
 PREFILL_TILES = (

@@ -1,5 +1,8 @@
 """Arithmetic that the operators share."""
 
+import functools
+import math
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -7,13 +10,37 @@ from jax.typing import DTypeLike
 
 from jaxaclnn.core.transforms import full, vary, varying_axes
 
+_TINY_MATRICES = 128  # entries; below 100, XLA on a GPU rounds each product to its operands' type
+_EXACT_TERMS = 1024  # so many products of int8 sum to at most 2^24, which float32 holds exactly
+_MOST_COMPARED_SEGMENTS = 128
+
 
 def contract(subscripts: str, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
     """An einsum summed in float32, which no accelerator may run below its operands' precision."""
-    if lhs.dtype != rhs.dtype:
+    is_tiny = math.prod(lhs.shape[-2:]) + math.prod(rhs.shape[-2:]) < _TINY_MATRICES
+    if lhs.dtype != rhs.dtype or is_tiny:
         lhs, rhs = lhs.astype(jnp.float32), rhs.astype(jnp.float32)
     precision = lax.Precision.HIGHEST if lhs.dtype == jnp.float32 else None
     return jnp.einsum(subscripts, lhs, rhs, precision=precision, preferred_element_type=jnp.float32)
+
+
+def integer_dot(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+    """The exact int32 product of two int8 matrices.
+
+    On an NVIDIA GPU, XLA's int8 dot can give twice that: its untuned tile is half of an `mma` deep.
+    """
+
+    def in_bfloat16(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+        def part(k: slice) -> jax.Array:
+            halves = lhs[:, k].astype(jnp.bfloat16), rhs[k].astype(jnp.bfloat16)
+            # Behind a barrier, so that no int8 is fused into the dot.
+            return contract("mk,kn->mn", *lax.optimization_barrier(halves)).astype(jnp.int32)
+
+        starts = range(0, len(rhs), _EXACT_TERMS)
+        return functools.reduce(jnp.add, (part(slice(k, k + _EXACT_TERMS)) for k in starts))
+
+    plain = functools.partial(jnp.dot, preferred_element_type=jnp.int32)
+    return lax.platform_dependent(lhs, rhs, cuda=in_bfloat16, default=plain)
 
 
 def operand_type(dtype: DTypeLike) -> DTypeLike:
@@ -30,6 +57,17 @@ def sorting_order(keys: jax.Array) -> jax.Array:
     In `shard_map`, jax 0.10 types it as the same on all devices, which spoils a gather's gradient.
     """
     return vary(jnp.argsort(keys, stable=True).astype(jnp.int32), varying_axes(keys))
+
+
+def sorted_places(keys: jax.Array) -> jax.Array:
+    """Where a stable sort of the last axis puts each key.
+
+    It compares all pairs, which a GPU does in one launch, where a sort takes several.
+    """
+    place = lax.broadcasted_iota(jnp.int32, keys.shape, keys.ndim - 1)
+    other, own = keys[..., None, :], keys[..., None]
+    before = (other < own) | ((other == own) & (place[..., None, :] < place[..., None]))
+    return before.sum(-1, dtype=jnp.int32)
 
 
 def finite_or(x: jax.Array, fill: float) -> jax.Array:
@@ -78,6 +116,9 @@ def offsets_of(counts: jax.Array, limit: int) -> jax.Array:
 
 def segment_of_rows(offsets: jax.Array, rows: int) -> jax.Array:
     """For each row, the segment that holds it; rows past the last get the number of segments."""
+    if offsets.size <= _MOST_COMPARED_SEGMENTS:  # one launch on a GPU, in place of five
+        row = jnp.arange(rows, dtype=jnp.int32)
+        return (offsets[None, 1:] <= row[:, None]).sum(1, dtype=jnp.int32)
     ends = jnp.zeros(rows, jnp.int32).at[offsets[1:]].add(1, mode="drop")
     return jnp.cumsum(ends, dtype=jnp.int32)
 

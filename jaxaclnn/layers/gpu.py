@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxaclnn.core.numerics import sorting_order
+from jaxaclnn.core.numerics import sorted_places, sorting_order
 from jaxaclnn.layers.fused import rows_for
 from jaxaclnn.layers.problem import ChainTiles, Layer
 from jaxaclnn.moe.gpu import operands, quantizer
@@ -18,7 +18,7 @@ from jaxaclnn.moe.gpu.passes import Family
 from jaxaclnn.moe.gpu.products import Product
 from jaxaclnn.moe.problem import Problem
 
-_MOST_COMPARED = 1024  # choices; comparing every pair is one launch, and sorting takes several
+_MOST_COMPARED = 1024  # choices; more are sorted
 
 
 def routed(family: Family, layer: Layer, dtype: DTypeLike, tiles: ChainTiles) -> jax.Array:
@@ -51,9 +51,7 @@ def routed(family: Family, layer: Layer, dtype: DTypeLike, tiles: ChainTiles) ->
 
 def rows_of_choices(experts: jax.Array) -> jax.Array:
     """Where a stable sort by expert puts each choice."""
+    if len(experts) <= _MOST_COMPARED:
+        return sorted_places(experts)
     choices = jnp.arange(len(experts), dtype=jnp.int32)
-    if len(experts) > _MOST_COMPARED:
-        return jnp.zeros_like(experts).at[sorting_order(experts)].set(choices, unique_indices=True)
-    other, own = experts[None], experts[:, None]
-    before = (other < own) | ((other == own) & (choices[None] < choices[:, None]))
-    return before.sum(1, dtype=jnp.int32)
+    return jnp.zeros_like(experts).at[sorting_order(experts)].set(choices, unique_indices=True)

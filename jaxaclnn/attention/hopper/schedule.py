@@ -4,15 +4,12 @@ A block stays on its multiprocessor and works through a list, so that one tile's
 the end of the last. The lists are made here from the traced lengths, and no result depends on them.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jaxaclnn.attention.gpu.jobs import Job, Side
 from jaxaclnn.attention.hopper.tiles import TILE
-from jaxaclnn.core.numerics import round_up
+from jaxaclnn.core.numerics import round_up, sorted_places
 
 _GOLDEN = 0.618
 _JOINS = 2  # of batches; each takes two more launches
@@ -47,15 +44,12 @@ def _deal(costs: jax.Array, blocks: int) -> jax.Array:
     batches = len(costs) // (2 * blocks)
     block = jnp.arange(blocks, dtype=jnp.int32)
 
-    def ranked(keys: jax.Array) -> Any:
-        return lax.sort((keys, lax.broadcasted_iota(jnp.int32, keys.shape, 1)), num_keys=1)
-
     # By gathers, which XLA fuses, where it would launch each slice and reversal.
-    loads, jobs = ranked(-costs.reshape(batches, -1))
+    loads, jobs = _sorted(-costs.reshape(batches, -1))
     loads = loads[:, block] + loads[:, 2 * blocks - 1 - block]
     orders: list[jax.Array] = []
     while len(loads) > 1 and len(orders) < _JOINS:
-        loads, order = ranked(loads)
+        loads, order = _sorted(loads)
         orders.append(order)
         even = jnp.arange(0, len(loads), 2, dtype=jnp.int32)[:, None]
         odd = loads.at[even + 1, blocks - 1 - block[None]].get(mode="fill", fill_value=0)
@@ -68,3 +62,10 @@ def _deal(costs: jax.Array, blocks: int) -> jax.Array:
         own = batch >> level
         rank = order[own, jnp.where(own % 2 == 0, rank, blocks - 1 - rank)]
     return batch * 2 * blocks + jobs[batch, jnp.where(turn % 2 == 0, rank, 2 * blocks - 1 - rank)]
+
+
+def _sorted(keys: jax.Array) -> list[jax.Array]:
+    """Each row of `keys` in order, and where its entries come from."""
+    place = jnp.arange(keys.shape[1], dtype=jnp.int32)[None]
+    goes_there = sorted_places(keys)[:, None] == place[..., None]
+    return [jnp.where(goes_there, x[:, None], 0).sum(2, dtype=jnp.int32) for x in (keys, place)]

@@ -32,8 +32,10 @@ def padded_shape(geometry: Geometry, m: int) -> tuple[int, int]:
 def laid_out(problem: Problem, geometry: Geometry) -> Operands:
     m = len(problem.x)
     rows, k = padded_shape(geometry, m)
-    x = jnp.pad(problem.x, ((0, 0), (0, k - geometry.k)))
-    x = jnp.pad(registers.in_register_order(x), ((0, rows - m), (0, 0)), constant_values=8)
+    # XLA moves pairs of bytes at the speed of memory, and single ones at little over half of it.
+    pairs = jnp.pad(problem.x, ((0, 0), (0, k - geometry.k))).view(jnp.int16)
+    pairs = registers.in_register_order(pairs, pair=1)
+    x = jnp.pad(pairs, ((0, rows - m), (0, 0)), constant_values=0x0808).view(jnp.int8)
     return with_rows(problem, geometry, x, jnp.pad(problem.row_factors(), (0, rows - m)))
 
 

@@ -36,9 +36,12 @@ class Instructions(NamedTuple):
     join: Callable[[Sequence[Any]], Any]
 
 
-def in_register_order(x: jax.Array) -> jax.Array:
-    """Reorders the last axis as `unpack` leaves k: a thread's two pairs of each 16 are adjacent."""
-    return x.reshape(*x.shape[:-1], -1, 2, 4, 2).swapaxes(-3, -2).reshape(x.shape)
+def in_register_order(x: jax.Array, pair: int = 2) -> jax.Array:
+    """Reorders the last axis as `unpack` leaves k: a thread's two pairs of each 16 are adjacent.
+
+    A `pair` takes so many of its entries.
+    """
+    return x.reshape(*x.shape[:-1], -1, 2, 4, pair).swapaxes(-3, -2).reshape(x.shape)
 
 
 def strip_layout(planes: int) -> Any:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxaclnn.core.numerics import contract, even_size
+from jaxaclnn.core.numerics import contract, even_size, integer_dot
 from jaxaclnn.core.ragged import Tile, for_each_tile, read_block
 from jaxaclnn.core.transforms import full
 from jaxaclnn.moe import int4
@@ -84,7 +84,7 @@ def _quantized_product(
             part = lax.dynamic_slice_in_dim(lhs, group * size + start, length, 1)
             slab = _slab(stored, expert, group * size + start, length)
             planes = int4.planes_times_16(slab) if packed else [slab]
-            return [jnp.dot(part, plane, preferred_element_type=jnp.int32) for plane in planes]
+            return [integer_dot(part, plane) for plane in planes]
 
         def scaled(exact: jax.Array, scale: jax.Array) -> jax.Array:
             exact = exact if bias is None else exact[:rows] - exact[rows:]
