@@ -18,6 +18,13 @@ OFFSETS, ROWS = np.array([0, 13, 14, 34]), 36  # and two rows of padding
 WIDTH, INNER, EXPERTS = 16, 8, 16
 
 
+@pytest.fixture(autouse=True)
+def _full_precision():
+    """The recipes' own `@` would round to 10 bits on a GPU."""
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
 @pytest.fixture
 def draw(rng):
     return lambda *shapes: [rng.standard_normal(shape, np.float32) for shape in shapes]

@@ -10,6 +10,7 @@ WORLD, ATTENTION, SHAPE = 16, 8, (1, 8, 9, 7168)
 
 
 def main():
+    jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", WORLD)
     rng = np.random.default_rng(0)
     addresses = rng.permutation(np.argwhere(np.ones((ATTENTION, *SHAPE[:3]))))

@@ -37,7 +37,7 @@ def test_it_equals_jax_nn(options, rng):
         return out, pull_back(dy)
 
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        want = step(jax.nn.dot_product_attention)
+        want = step(jax.default_matmul_precision("highest")(jax.nn.dot_product_attention))
     assert_trees_close(step(ours), want)
 
 
