@@ -116,11 +116,16 @@ def offsets_of(counts: jax.Array, limit: int) -> jax.Array:
 
 def segment_of_rows(offsets: jax.Array, rows: int) -> jax.Array:
     """For each row, the segment that holds it; rows past the last get the number of segments."""
-    if offsets.size <= _MOST_COMPARED_SEGMENTS:  # one launch on a GPU, in place of five
-        row = jnp.arange(rows, dtype=jnp.int32)
-        return (offsets[None, 1:] <= row[:, None]).sum(1, dtype=jnp.int32)
-    ends = jnp.zeros(rows, jnp.int32).at[offsets[1:]].add(1, mode="drop")
-    return jnp.cumsum(ends, dtype=jnp.int32)
+
+    def summed(ends: jax.Array) -> jax.Array:
+        return jnp.cumsum(jnp.zeros(rows, jnp.int32).at[ends].add(1, mode="drop"), dtype=jnp.int32)
+
+    def compared(ends: jax.Array) -> jax.Array:
+        """One launch in place of five. A CPU would store every comparison."""
+        return (ends[None] <= jnp.arange(rows, dtype=jnp.int32)[:, None]).sum(1, dtype=jnp.int32)
+
+    on_gpu = compared if offsets.size <= _MOST_COMPARED_SEGMENTS else summed
+    return lax.platform_dependent(offsets[1:], cuda=on_gpu, default=summed)
 
 
 def take_rows(x: jax.Array, row_index: jax.Array) -> jax.Array:

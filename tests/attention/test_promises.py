@@ -214,7 +214,7 @@ def test_memory_is_linear_and_the_program_does_not_grow():
         x = jax.ShapeDtypeStruct((tokens, 32, 128), jnp.bfloat16)
         return x, x, x, jax.ShapeDtypeStruct((sequences + 1,), jnp.int32)
 
-    small, large = shapes(4096, 256), shapes(2**20, 2048)
+    small, large = shapes(4096, 8), shapes(2**20, 2048)
     assert large[0].size > 2**31
     assert scratch_bytes(step, *large) <= 4 * 3 * 2 * large[0].size
     programs = [jax.jit(step).lower(*each).as_text() for each in (small, large)]
