@@ -13,7 +13,7 @@ from jaxaclnn import TpuMXTiles
 def test_every_entrant_is_timed_and_reported(monkeypatch, capsys):
     monkeypatch.setattr(benchmark, "CALLS", 2)
     tiles = TpuMXTiles(128, 128, 256, interpret=True)
-    times = {"pallas_tpu_interpret": 4, "dot": 2, "xla": 12, "zeros": 5, tiles: 8}
+    times = {None: 3, "pallas_tpu_interpret": 4, "dot": 2, "xla": 12, "zeros": 5, tiles: 8}
     times |= dict(zip(benchmark.GPU.peer_settings, (7, 6, 9), strict=True))
 
     def race(timers):
@@ -28,5 +28,5 @@ def test_every_entrant_is_timed_and_reported(monkeypatch, capsys):
     )
     benchmark.main(platform, k=64, m=128)
     report = capsys.readouterr().out
-    assert re.findall(r"([\d.]+)x ", report) == ["0.50", "1.50", "3.00", "0.80", "0.50"]
+    assert re.findall(r"([\d.]+)x ", report) == ["0.67", "4.00", "0.50", "1.50", "0.80", "0.50"]
     assert re.findall(r"target .*", report) == ["target >= 1: MISSED"]
