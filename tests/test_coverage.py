@@ -85,8 +85,11 @@ def grouped(kind="int4", group=None, offset=False, k=2048, n=7168):
 
 
 def mx(dtype=jnp.float8_e4m3fn, k=64, n=128):
-    x = jaxaclnn.MXArray(np.ones((k, n), dtype), np.ones((-(-k // 32), n), "u1"))
-    return functools.partial(jaxaclnn.mx_matmul_add, np.ones((n, n), "f4"), x, x)
+    sizes = n, n + 4096  # narrow and long, where Hopper's own kernel is its default
+    operands = [
+        jaxaclnn.MXArray(np.ones((k, x), dtype), np.ones((-(-k // 32), x), "u1")) for x in sizes
+    ]
+    return functools.partial(jaxaclnn.mx_matmul_add, np.ones(sizes, "f4"), *operands)
 
 
 SLOPES, TABLE = np.ones(2, "f4"), np.ones((1, 1, 8, 8), "f4")

@@ -48,11 +48,12 @@ class TestWithoutADevice:
     def test_the_default_holds_no_trace_of_it(self, name, untouched):
         function, x = PROGRAMS[name]
         traced = jax.jit(functools.partial(function, implementation=None)).trace(x)
-        assert "ffi_call" not in str(traced.jaxpr) and "platform_index" not in str(traced.jaxpr)
+        assert "ffi_call" not in str(traced.jaxpr) and "ascend" not in str(traced.jaxpr).lower()
 
     def test_naming_it_lowers_and_exports_for_ascend_only(self, name, untouched):
         function, x = PROGRAMS[name]
         traced = jax.jit(function).trace(x)
+        assert "ascend" in str(traced.jaxpr).lower()
         for spelling in ("ascend", "ASCEND"):
             text = traced.lower(lowering_platforms=(spelling,)).as_text()
             assert targets_in(text) == TARGETS[name]

@@ -167,8 +167,9 @@ CALLS = {
         "ampere",
         lambda: quantized_layer(F32, (weights(512, 640, 8, 128),) * 2, weights(640, 512, 8, 128)),
     ),
-    "MX": (f"ascend {PALLAS}", lambda: mx(1000, 200, 300)),
-    "MX in whole tiles": (f"ascend {PALLAS}", lambda: mx(1024, 256, 128, jnp.float8_e5m2)),
+    # Narrow and long, where Hopper's own kernel is its default.
+    "MX": (f"ascend {PALLAS}", lambda: mx(1000, 200, 4140)),
+    "MX in whole tiles": (f"ascend {PALLAS}", lambda: mx(1024, 256, 4096, jnp.float8_e5m2)),
 }
 CHIPS = {"tpu": chips.V5E, "gpu": chips.H100, "ampere": chips.A100}
 
