@@ -31,9 +31,9 @@ def vendor_call(acc, lhs, rhs):
     return aclnn.quant_batch_matmul_inplace_add(lhs.elements, rhs.elements, *scales, acc)
 
 
-def assert_has_kernel(chip, function, *arrays, **jit_options):
+def assert_has_kernel(chip, function, *arrays, kernel="mx_matmul", **jit_options):
     program = programs.build_for(chip, function, *arrays, **jit_options)
-    assert programs.kernels_in(program) & {"mx_matmul", "mx_extreme_blocks"}
+    assert kernel in programs.kernels_in(program)
     return program
 
 
@@ -42,8 +42,8 @@ def copies(compiled, m, n):
     return bool(re.search(rf"f32\[({m}|{m // 2},2),{n}\]\S* copy\(", compiled.as_text()))
 
 
-def assert_in_place(chip, function, acc, *arrays):
-    program = assert_has_kernel(chip, function, acc, *arrays, donate_argnums=0)
+def assert_in_place(chip, function, acc, *arrays, kernel="mx_matmul"):
+    program = assert_has_kernel(chip, function, acc, *arrays, kernel=kernel, donate_argnums=0)
     if programs.compiles_for(chip):
         assert program.memory_analysis().alias_size_in_bytes >= 4 * acc.size
         assert not copies(program, *acc.shape)
@@ -52,7 +52,7 @@ def assert_in_place(chip, function, acc, *arrays):
     return program
 
 
-def assert_micro_batches_sum_in_place(chip):
+def assert_micro_batches_sum_in_place(chip, kernel="mx_matmul"):
     def accumulate(total, weight, micro_batches):
         ref = jax.new_ref(total)
 
@@ -64,7 +64,7 @@ def assert_micro_batches_sum_in_place(chip):
 
     total, weight = Shape((2048, 7168), "f4"), Shape((2048, 7168), jnp.bfloat16)
     batches = Shape((4, 200, 2048), jnp.bfloat16)
-    assert_in_place(chip, accumulate, total, weight, batches)
+    assert_in_place(chip, accumulate, total, weight, batches, kernel=kernel)
 
 
 def assert_transformed_call_has_kernel(chip, platform, transformation):

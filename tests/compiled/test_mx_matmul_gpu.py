@@ -65,7 +65,8 @@ def test_other_tiles_up_to_the_size_of_shared_memory(tiles):
     ],
 )
 def test_a_donated_accumulator_is_updated_in_place(function, sizes):
-    calls.assert_in_place("h100", function, *calls.shapes(*sizes))
+    kernel = "mx_matmul" if function is on_the_kernel else "mx_extreme_blocks"
+    calls.assert_in_place("h100", function, *calls.shapes(*sizes), kernel=kernel)
 
 
 @pytest.mark.parametrize("name", ["pallas_gpu", "xla", "pallas_ampere"])
@@ -83,7 +84,7 @@ def test_one_that_is_not_donated_is_copied():
 
 
 def test_micro_batches_of_a_linear_layer():
-    calls.assert_micro_batches_sum_in_place("h100")
+    calls.assert_micro_batches_sum_in_place("h100", kernel="mx_extreme_blocks")
 
 
 @calls.each_transformation
