@@ -32,15 +32,17 @@ from jaxaclnn.moe.ampere.tiles import AmpereGroupedMatmulTiles
 from jaxaclnn.moe.api import grouped_matmul, grouped_matmul_finalize_routing
 from jaxaclnn.moe.checkpoints import from_awq, from_compressed_tensors, from_gptq, from_vllm_ascend
 from jaxaclnn.moe.hopper.tiles import GpuGroupedMatmulTiles
-from jaxaclnn.moe.routing import Routing, gather_rows, route
-from jaxaclnn.moe.tpu.tiles import TpuGroupedMatmulTiles
-from jaxaclnn.moe.weights import (
-    Int4Weights,
-    Int8Weights,
+from jaxaclnn.moe.quantizers import (
+    quantize_fp8,
     quantize_int4,
     quantize_int8,
     quantize_int8_weights,
+    quantize_mxfp4,
+    quantize_nvfp4,
 )
+from jaxaclnn.moe.routing import Routing, gather_rows, route
+from jaxaclnn.moe.tpu.tiles import TpuGroupedMatmulTiles
+from jaxaclnn.moe.weights import Fp4Weights, Fp8Weights, Int4Weights, Int8Weights
 from jaxaclnn.moe.xla.tiles import GroupedMatmulTiles
 from jaxaclnn.mx.api import mx_matmul_add
 from jaxaclnn.mx.format import MXArray, mx_dequantize, mx_quantize
@@ -57,6 +59,8 @@ __all__ = [
     "AttentionTiles",
     "Choice",
     "ExpertBatch",
+    "Fp4Weights",
+    "Fp8Weights",
     "GpuAttentionTiles",
     "GpuGroupedMatmulTiles",
     "GpuMXTiles",
@@ -98,9 +102,12 @@ __all__ = [
     "pack",
     "paged_attention",
     "positions_to_offsets",
+    "quantize_fp8",
     "quantize_int4",
     "quantize_int8",
     "quantize_int8_weights",
+    "quantize_mxfp4",
+    "quantize_nvfp4",
     "ring_attention",
     "route",
     "segment_ids_to_offsets",

@@ -22,6 +22,7 @@ from jaxaclnn import grouped_matmul
 from jaxaclnn.dispatch import chips
 from jaxaclnn.moe.hopper.tiles import default_tiles
 from jaxaclnn.moe.problem import Problem
+from jaxaclnn.moe.weights import described
 
 # One multiprocessor's multiply-adds in a clock, and the clocks of all of them in a second.
 BFLOAT16_PEAK, INT8_PEAK, CLOCKS = 2048, 4096, 132 * 1.75e9
@@ -52,7 +53,7 @@ def prefill() -> None:
 
 def decode() -> None:
     weights, x, sizes, *_ = shapes(PRODUCTION, PRODUCTION.decode_rows)
-    rows = default_tiles(chips.H100, Problem(x, weights, sizes)).rows
+    rows = default_tiles(chips.H100, Problem(x, described(weights), sizes)).rows
     for groups in (1, K // 128):
         loop = own_kernel(PRODUCTION.decode_rows, groups).inner_loop
         clocks = loop.multiply_adds / rows / 2 * CLOCKS / TARGET_BYTES_PER_SECOND

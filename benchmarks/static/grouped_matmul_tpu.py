@@ -21,6 +21,7 @@ from jaxaclnn.dispatch.chips import Chip
 from jaxaclnn.moe.problem import Problem
 from jaxaclnn.moe.tpu import tiles
 from jaxaclnn.moe.tpu.passes import plan_visits
+from jaxaclnn.moe.weights import described
 
 _, _, EXPERTS, PREFILL_ROWS, DECODE_ROWS = PRODUCTION
 
@@ -44,7 +45,7 @@ class Body(NamedTuple):
 def own_tiles(chip: str, rows: int) -> tiles.TpuGroupedMatmulTiles:
     weights, x, sizes, *_ = shapes(PRODUCTION, rows)
     kind = compilers.devices(chip)[0].device_kind
-    return tiles.default_tiles(Chip(kind), Problem(x, weights, sizes))
+    return tiles.default_tiles(Chip(kind), Problem(x, described(weights), sizes))
 
 
 def own_body(chip: str, rows: int, groups: int = 1, combine: bool = False) -> Body:

@@ -11,8 +11,9 @@ from jaxaclnn.core.arguments import INT32_MAX, ArrayInput
 from jaxaclnn.core.export import names_symbolic_sizes
 from jaxaclnn.errors import missing, require
 from jaxaclnn.moe import api, backends
+from jaxaclnn.moe.packed import Packed
 from jaxaclnn.moe.problem import Combine
-from jaxaclnn.moe.weights import Int4Weights
+from jaxaclnn.moe.weights import Int4Weights, checked
 from jaxaclnn.vendor import limits
 from jaxaclnn.vendor.advice import advice
 from jaxaclnn.vendor.scale_words import decode_scale
@@ -82,7 +83,8 @@ def grouped_matmul_finalize_routing(
         31.0
     """
     x = arguments.array("x", x, (jnp.int8,))
-    weights = _weights(w, scale, _floats("offset", offset))
+    weights = checked("w", _weights(w, scale, _floats("offset", offset)))
+    assert isinstance(weights, Packed)
     experts, k, n = weights.shape
     arguments.shape("x", x, m=None, k=k)
     require(x.size, "x", f"shape {x.shape}", "no empty axis")
@@ -119,7 +121,7 @@ def grouped_matmul_finalize_routing(
         bias = _floats("bias", bias, experts=experts, n=n)
     if arguments.static_bool("strict", strict):
         shared_rows = 0 if shared is None else len(shared.rows)
-        limits.grouped_matmul(len(x), weights.shape, weights.scale.shape[1], shared_rows, rows)
+        limits.grouped_matmul(len(x), weights.shape, weights.groups, shared_rows, rows)
         if bias is None:
             raise missing("bias", f"compensation_bias(w, scale) on Ascend{limits.STRICT}")
     request = backends.request("grouped_matmul_finalize_routing", implementation)

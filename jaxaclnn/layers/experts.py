@@ -22,11 +22,13 @@ from jaxaclnn.layers.activations import swiglu
 from jaxaclnn.layers.feed_forward import Activation, Experts, FeedForward, Weights
 from jaxaclnn.layers.round_trip import round_trip
 from jaxaclnn.moe.backends import Implementation
+from jaxaclnn.moe.packed import Packed
 from jaxaclnn.moe.routing import checked_choices, reported_choices
 from jaxaclnn.moe.sharded import units
 from jaxaclnn.moe.weights import QuantizedWeights, checked
 
-Up: TypeAlias = Weights | tuple[Weights, Weights]
+Matrices: TypeAlias = QuantizedWeights | jax.Array
+Up: TypeAlias = Matrices | tuple[Matrices, Matrices]
 
 
 @names_symbolic_sizes
@@ -35,11 +37,11 @@ def expert_layer(
     expert_ids: ArrayInput,
     routing_weights: ArrayInput,
     up: Up,
-    down: Weights,
+    down: Matrices,
     *,
     up_bias: ArrayInput | None = None,
     down_bias: ArrayInput | None = None,
-    shared_experts: tuple[Up, Weights] | None = None,
+    shared_experts: tuple[Up, Matrices] | None = None,
     activation: Activation = swiglu,
     split: Split | None = None,
     implementation: Implementation = None,
@@ -104,14 +106,14 @@ def disaggregated_expert_layer(
     expert_ids: ArrayInput,
     routing_weights: ArrayInput,
     up: Up,
-    down: Weights,
+    down: Matrices,
     *,
     axis_name: Hashable,
     num_experts: int,
     num_attention_ranks: int | None = None,
     up_bias: ArrayInput | None = None,
     down_bias: ArrayInput | None = None,
-    shared_experts: tuple[Up, Weights] | None = None,
+    shared_experts: tuple[Up, Matrices] | None = None,
     activation: Activation = swiglu,
     send_int8: bool = False,
     micro_batches: int = 1,
@@ -183,7 +185,7 @@ def _matrices(prefix: str, up: Any, down: Any) -> Experts:
     # A list of two experts' matrices is one array.
     has_gate = _is_pair(up) and len(getattr(arguments.unwrapped(up[0]), "shape", ())) == 3
     ups = tuple(checked(f"{prefix}up", one) for one in (up if has_gate else (up,)))
-    kinds = [(isinstance(one, QuantizedWeights), one.shape) for one in ups]
+    kinds = [(isinstance(one, Packed), one.shape) for one in ups]
     got = " and ".join(f"{'quantized' if whole else 'float'} {shape}" for whole, shape in kinds)
     require(kinds[0] == kinds[-1], f"{prefix}up", got, "a gate and an up of one kind and shape")
     experts = Experts(ups, checked(f"{prefix}down", down), prefix)

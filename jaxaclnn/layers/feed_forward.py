@@ -19,11 +19,12 @@ from jaxaclnn.layers.biases import bias_rows
 from jaxaclnn.layers.problem import Layer
 from jaxaclnn.moe.api import checked_operands, finalize_routing, multiply
 from jaxaclnn.moe.backends import Implementation, request
+from jaxaclnn.moe.packed import Packed
 from jaxaclnn.moe.problem import Combine
+from jaxaclnn.moe.quantizers import quantize_int8
 from jaxaclnn.moe.routing import gather_rows, route
-from jaxaclnn.moe.weights import QuantizedWeights, quantize_int8
 
-Weights: TypeAlias = QuantizedWeights | jax.Array
+Weights: TypeAlias = Packed | jax.Array
 Activation: TypeAlias = Callable[..., jax.Array]
 
 
@@ -59,7 +60,7 @@ class Rows(NamedTuple):
 
 def tokens_for(weights: Weights, x: jax.Array) -> Rows:
     """Floats as a grouped matmul with these weights takes them."""
-    return Rows(*quantize_int8(x)) if isinstance(weights, QuantizedWeights) else Rows(x)
+    return Rows(*quantize_int8(x)) if isinstance(weights, Packed) else Rows(x)
 
 
 def with_down_bias(
@@ -128,7 +129,7 @@ class FeedForward:
         """The input of `experts.down`, for rows sorted by expert."""
         if rows.scale is None:
             rows = tokens_for(experts.up, rows.values)
-        elif not isinstance(experts.up, QuantizedWeights):
+        elif not isinstance(experts.up, Packed):
             rows = Rows((rows.values.astype(jnp.float32) * rows.scale[:, None]).astype(self.dtype))
         products = [self._multiply(rows, up, sizes) for up in experts.ups]
         return self.activated(experts, products, _expert_of_rows(sizes, rows))
@@ -142,7 +143,7 @@ class FeedForward:
         fits = down.shape[1] == hidden.shape[-1]
         expected = f"[experts, {hidden.shape[-1]}, width], to take the activation's result"
         require(fits, f"{experts.prefix}down", f"shape {down.shape}", expected)
-        quantized = isinstance(down, QuantizedWeights)
+        quantized = isinstance(down, Packed)
         return tokens_for(down, hidden if quantized else hidden.astype(operand_type(self.dtype)))
 
     def results(self, experts: Experts, rows: Rows, sizes: jax.Array) -> jax.Array:

@@ -20,8 +20,8 @@ from jaxaclnn.moe import backends
 from jaxaclnn.moe.ampere import backend as ampere
 from jaxaclnn.moe.gpu.geometry import quantizes_rows_of
 from jaxaclnn.moe.hopper import backend as hopper
+from jaxaclnn.moe.packed import Packed
 from jaxaclnn.moe.problem import Combine, Problem
-from jaxaclnn.moe.weights import QuantizedWeights
 
 _FIELDS = frozenset(Layer._fields)
 
@@ -76,7 +76,7 @@ def plan_for(
     request = backends.request("grouped_matmul", implementation).pinned(layer)
     if not (
         backends.may_get_gpu_kernels(request)
-        and all(isinstance(x, QuantizedWeights) for x in (up, down))
+        and all(isinstance(x, Packed) for x in (up, down))
         and _layout_of(up) == _layout_of(layer.ups[-1])  # they share their rows and their tiles
         and all(isinstance(size, int) and size for size in (m, *up.shape, *down.shape))
         and up.shape[2] * len(layer.ups) == 2 * down.shape[1]
@@ -118,7 +118,7 @@ def _matmuls_of(layer: Layer) -> tuple[Problem, Problem]:
     )
 
 
-def rows_for(weights: QuantizedWeights, m: int) -> Any:
+def rows_for(weights: Packed, m: int) -> Any:
     """The shape and type of a matmul's rows."""
     return ShapeDtypeStruct((m, weights.shape[1]), jnp.int8)
 

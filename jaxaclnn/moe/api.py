@@ -16,6 +16,7 @@ from jaxaclnn.core.transforms import STATIC
 from jaxaclnn.dispatch.plans import Request
 from jaxaclnn.errors import require
 from jaxaclnn.moe import backends, vjp
+from jaxaclnn.moe.packed import Packed
 from jaxaclnn.moe.problem import Combine, Problem, routed
 from jaxaclnn.moe.weights import QuantizedWeights, checked
 
@@ -32,13 +33,14 @@ def grouped_matmul(
     """Multiplies each expert's rows by its matrix: `out[i] = x[i] @ w[expert of i] * x_scale[i]`.
 
     The work follows the rows that have an expert; rows past the last group give zeros, in
-    gradients too. Every array may be traced. With float weights, `x`, `weights` and `x_scale` are
-    differentiable in reverse mode; with quantized ones, differentiating raises.
+    gradients too. Every array may be traced. With float `x`, it, `x_scale` and float `weights` are
+    differentiable in reverse mode. Differentiating by quantized weights, or with int8 `x`, raises.
 
     Args:
-        x: [m, k], sorted by expert: int8 for quantized weights, else float16, bfloat16 or float32.
-        weights: `Int4Weights`, `Int8Weights` or floats, all [e, k, n]. Integer products are summed
-            in int32. Floats of two different types are multiplied in float32.
+        x: [m, k], sorted by expert: float16, bfloat16 or float32, which is not rounded. Or int8,
+            for `Int4Weights`, `Int8Weights` and `Fp4Weights`.
+        weights: floats, or quantized weights of any type, all [e, k, n]. Integer products are
+            summed in int32. Floats of two different types are multiplied in float32.
         group_sizes: [e] row counts, at most m in all. A negative one is 0. Traced ones stop at m,
             which `checkify` reports.
         x_scale: [m] floats, such as those from `quantize_int8`.
@@ -81,8 +83,8 @@ def grouped_matmul_finalize_routing(
     A token's terms are added in ascending order of i, and the shared term last, so every run
     gives the same bits. Rows past the last group, and rows whose index is outside
     [0, num_rows), add nothing even if they hold NaN: a negative index is padding, and `checkify`
-    reports one that is too large. With float weights every float argument is differentiable; with
-    quantized ones only the shared term is, and the others raise.
+    reports one that is too large. With float `x`, every float argument is differentiable but
+    quantized weights; with int8 `x` only the shared term is, and the others raise.
 
     Args:
         x: as in `grouped_matmul`, like `weights`, `group_sizes`, `x_scale` and `implementation`.
@@ -150,10 +152,10 @@ def _row_factors(name: str, value: Any, rows: int) -> jax.Array | None:
     return factors
 
 
-def require_exact_sums(name: str, weights: QuantizedWeights) -> None:
+def require_exact_sums(name: str, weights: Packed) -> None:
     """Refuses scale groups so long that an int32 sum could wrap."""
     longest = INT32_MAX // (136 * 128)  # the largest |x - 8| times the largest |16 w|
-    size = weights.shape[1] // weights.scale.shape[1]
+    size = weights.group_size
     expected = f"at most {longest}, so that int32 sums are exact; use more groups"
     require(size <= longest, name, f"scale groups of {size} rows", expected)
 
@@ -162,7 +164,7 @@ def require_exact_sums(name: str, weights: QuantizedWeights) -> None:
 def finalize_routing(
     request: Request,
     x: jax.Array,
-    weights: QuantizedWeights | jax.Array,
+    weights: Packed | jax.Array,
     group_sizes: jax.Array,
     x_scale: jax.Array | None,
     combine: Combine,
@@ -219,10 +221,10 @@ def _reported(group_sizes: jax.Array, rows: int) -> jax.Array:
 
 def checked_operands(x: Any, weights: Any, group_sizes: Any, x_scale: Any) -> tuple[Any, ...]:
     weights = checked("weights", weights)
-    if isinstance(weights, QuantizedWeights):
-        dtype = arguments.raw_array("x", x).dtype
-        hint = "int8, because the weights are quantized; quantize_int8 gives it and its x_scale"
-        require(not jnp.issubdtype(dtype, jnp.floating), "x", f"dtype {dtype}", hint)
+    dtype = arguments.raw_array("x", x).dtype
+    if isinstance(weights, Packed) and not jnp.issubdtype(dtype, jnp.floating):
+        expected = "floats, because FP8 weights are no integers to multiply int8 by"
+        require(weights.element != "e4m3", "x", f"dtype {dtype}", expected)
         require_exact_sums("weights", weights)
         x = arguments.array("x", x, (jnp.int8,))
     else:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxaclnn.core.transforms import STATIC
-from jaxaclnn.moe.weights import QuantizedWeights
+from jaxaclnn.moe.packed import Packed
 
 
 @jax.tree_util.register_dataclass
@@ -28,14 +28,15 @@ class Combine:
 class Problem:
     """Rows `offsets[g]` to `offsets[g + 1]` of `x` times expert g's matrix, in float32."""
 
-    x: jax.Array  # [m, k]: int8 with quantized weights, else float
-    weights: QuantizedWeights | jax.Array  # [e, k, n]
+    x: jax.Array  # [m, k]: floats, or int8 with weights that are quantized to anything but FP8
+    weights: Packed | jax.Array  # [e, k, n]
     offsets: jax.Array  # int32 [e + 1], ascending from 0 to at most m
     x_scale: jax.Array | None = None  # float32 [m]
     combine: Combine | None = None  # its index is -1 on rows past the last group
     # CANN's compensation term, float32 [e, n]. With it, the product is (x - 8) @ w + bias.
     bias: jax.Array | None = None
-    transposed: bool = field(default=False, metadata=STATIC)  # float weights are [e, n, k]
+    # The weights are [e, n, k]. Quantized ones then have no factors, and x is floats.
+    transposed: bool = field(default=False, metadata=STATIC)
     # What a back end may do to save work: round a float32 x to the precision of the weights, though
     # not to their range, and round its result to the type that the caller will cast it to.
     rounds_x: bool = field(default=False, metadata=STATIC)
@@ -49,6 +50,12 @@ class Problem:
     @property
     def columns(self) -> int:
         return self.weights.shape[1 if self.transposed else 2]
+
+    @property
+    def multiplies_integers(self) -> bool:
+        """If not, a back end's float loop can take it: bfloat16 holds every int8."""
+        weights = self.weights
+        return isinstance(weights, Packed) and weights.has_integers and self.x.dtype == jnp.int8
 
     @property
     def has_factors(self) -> bool:
@@ -69,13 +76,16 @@ class RowSum(NamedTuple):
     combine: Combine
 
 
-# The fields of `Problem`, without and with those that only the gradient of float weights uses.
+# The fields of `Problem`, without and with those that only the gradient of x uses.
 FORWARD_FIELDS = frozenset({"x", "weights", "offsets", "x_scale", "combine", "bias"})
 GRADIENT_FIELDS = FORWARD_FIELDS | {"transposed", "rounds_x", "rounded_to"}
 
 
 class Forward(Protocol):
-    """float32 [m, n], or [num_rows, n] with a combine. It gives x's gradient too, transposed."""
+    """float32 [m, n], or [num_rows, n] with a combine. It gives x's gradient too, transposed.
+
+    Where x is bfloat16, it may round decoded weights to that. Their factors apply to the sums.
+    """
 
     def __call__(self, problem: Problem, tiles: Any) -> jax.Array: ...
 

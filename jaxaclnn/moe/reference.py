@@ -8,19 +8,19 @@ from jax import lax
 
 from jaxaclnn.core.numerics import contract
 from jaxaclnn.core.transforms import full
+from jaxaclnn.moe.packed import Packed
 from jaxaclnn.moe.problem import Combine, Problem, routed
-from jaxaclnn.moe.weights import QuantizedWeights
 
 
 def forward(problem: Problem, tiles: None) -> jax.Array:
     x, weights = problem.x, problem.weights
-    if isinstance(weights, QuantizedWeights):
-        every = contract("mk,ekn->emn", x, weights.dequantize())
-        if problem.bias is not None:
-            symmetric = dataclasses.replace(weights, offset=None).dequantize()
-            every += (problem.bias - 8 * symmetric.sum(1))[:, None]
-    else:
-        every = contract("mk,enk->emn" if problem.transposed else "mk,ekn->emn", x, weights)
+    real = weights.decoded() if isinstance(weights, Packed) else weights
+    every = contract("mk,enk->emn" if problem.transposed else "mk,ekn->emn", x, real)
+    if isinstance(weights, Packed) and weights.factor is not None:
+        every *= weights.factor
+    if isinstance(weights, Packed) and problem.bias is not None:
+        symmetric = dataclasses.replace(weights, offset=None).decoded()
+        every += (problem.bias - 8 * symmetric.sum(1))[:, None]
     rows = jnp.where(_membership(problem.offsets, len(x)), every, 0).sum(0)
     if problem.x_scale is not None:
         rows *= jnp.where(routed(problem.offsets, len(x)), problem.x_scale, 0)[:, None]

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxaclnn.core.numerics import ceil_div
@@ -16,9 +17,10 @@ from jaxaclnn.dispatch.trials.samples import (
     resized,
     rounding_of,
     shrunk,
+    uniform,
 )
+from jaxaclnn.moe.packed import Packed
 from jaxaclnn.moe.problem import Combine, Problem, RowSum
-from jaxaclnn.moe.weights import Int4Weights, QuantizedWeights
 from jaxaclnn.moe.xla.tiles import GroupedMatmulTiles
 
 XLA_TILES = GroupedMatmulTiles((64,), combine_rows=256)
@@ -26,31 +28,40 @@ XLA_TILES = GroupedMatmulTiles((64,), combine_rows=256)
 _FEW_ROWS = (1, 0, 2, 3, 4, 5, 6, 13)
 _EXPERTS = len(_FEW_ROWS) + 1
 _PADDING = 5
+_SPREADS = {"int4": 4, "int8": 64, "e2m1": 3, "e4m3": 16}  # of the elements that are drawn
 
 
-def shrunk_depth(weights: QuantizedWeights, tile: int) -> int:
-    """A k of whole scale groups."""
-    k, groups = weights.shape[1], weights.scale.shape[1]
-    return shrunk(k, tile if groups == 1 else math.lcm(tile, k // groups))
+def shrunk_depth(weights: Packed, tile: int) -> int:
+    """A k of whole scale groups, and of a short last one if there is that."""
+    unit = tile if weights.groups == 1 else math.lcm(tile, weights.group_size)
+    return shrunk(weights.shape[1], unit)
 
 
-def resized_weights(weights: QuantizedWeights, experts: int, k: int, n: int) -> QuantizedWeights:
+def resized_weights(weights: Packed, experts: int, k: int, n: int) -> Packed:
     """With scale groups of the same size."""
-    groups = weights.scale.shape[1]
-    groups = 1 if groups == 1 else k * groups // weights.shape[1]
-    small = resized(weights, experts, groups, n)
-    if isinstance(weights, Int4Weights):
-        packed = resized(weights.packed, experts, k, ceil_div(n, 8))
-        return dataclasses.replace(small, packed=packed)
-    return dataclasses.replace(small, values=resized(weights.values, experts, k, n))
+    groups = 1 if weights.groups == 1 else ceil_div(k, weights.group_size)
+    return dataclasses.replace(
+        resized(weights, experts, groups, n),
+        elements=resized(
+            weights.elements, experts, k, ceil_div(n, 8) if weights.has_nibbles else n
+        ),
+        factor=resized(weights.factor, experts, 1, n),
+    )
 
 
-def draw_weights(rng: np.random.Generator, weights: QuantizedWeights) -> QuantizedWeights:
+def draw_weights(rng: np.random.Generator, weights: Packed) -> Packed:
     """Of about 1 / sqrt(k), as a model's are."""
-    stored: Any = weights.packed if isinstance(weights, Int4Weights) else weights.values
-    size, step = weights.shape[1] ** -0.5, 1 / 4 if isinstance(weights, Int4Weights) else 1 / 64
-    scale, offset = random(rng, weights.scale, size * step), random(rng, weights.offset, size / 4)
-    return type(weights)(random(rng, stored), scale, offset)
+    size, spread = weights.shape[1] ** -0.5, _SPREADS[weights.element]
+    scale, factor = weights.scale, weights.factor
+    if weights.has_integers:
+        scale = random(rng, scale, size / spread)
+    else:  # some of their types have no sign, or little range
+        scale = filled(
+            scale, (0.5 + uniform(rng, scale)) * (size / spread if factor is None else 1)
+        )
+        factor = filled(factor, (0.5 + uniform(rng, factor)) * size / spread)
+    elements, offset = random(rng, weights.elements, spread), random(rng, weights.offset, size / 4)
+    return Packed(weights.element, elements, scale, offset, factor)
 
 
 def _shrink(tile: TileSize, problem: Problem) -> tuple[Problem] | None:
@@ -58,7 +69,10 @@ def _shrink(tile: TileSize, problem: Problem) -> tuple[Problem] | None:
         return None
     weights, m = problem.weights, 2 * tile.rows + sum(_FEW_ROWS) + _PADDING + 2
     k, n = shrunk(problem.x.shape[1], tile.depth), shrunk(problem.columns, tile.columns)
-    if isinstance(weights, QuantizedWeights):
+    if isinstance(weights, Packed) and problem.transposed:
+        n = shrunk_depth(weights, tile.columns)
+        weights = resized_weights(weights, _EXPERTS, n, k)
+    elif isinstance(weights, Packed):
         k = shrunk_depth(weights, tile.depth)
         weights = resized_weights(weights, _EXPERTS, k, n)
     else:
@@ -82,7 +96,7 @@ def _shrink_combine(combine: Combine, m: int) -> Combine:
 def _draw(rng: np.random.Generator, padded: bool, problem: Problem) -> tuple[Problem]:
     m, weights = len(problem.x), problem.weights
     unused = _padding(m, padded)
-    if isinstance(weights, QuantizedWeights):
+    if isinstance(weights, Packed):
         weights = draw_weights(rng, weights)
     else:
         weights = random(rng, weights, 1 / 16)
@@ -117,7 +131,9 @@ def _draw_combine(rng: np.random.Generator, combine: Combine, unused: np.ndarray
 
 def _rounding(problem: Problem) -> float:
     weights: Any = problem.weights
-    allowed = problem.rounded_to, weights.dtype if problem.rounds_x else None
+    allowed = [problem.rounded_to, weights.dtype if problem.rounds_x else None]
+    if isinstance(weights, Packed) and problem.x.dtype == jnp.bfloat16:
+        allowed.append(jnp.bfloat16)
     return max((rounding_of(dtype) for dtype in allowed if dtype is not None), default=0)
 
 

@@ -10,19 +10,19 @@ import jax.numpy as jnp
 from jaxaclnn.core import sharding
 from jaxaclnn.dispatch.partitioning import over_devices
 from jaxaclnn.errors import require
+from jaxaclnn.moe.packed import Packed
 from jaxaclnn.moe.problem import Problem
-from jaxaclnn.moe.weights import Int4Weights, QuantizedWeights
 
 WEIGHTS = ". inner columns"  # the dimensions of float weights, and of each part of quantized ones
 
 
-def units(weights: QuantizedWeights | jax.Array) -> dict[str, int]:
-    """No split may cut a word of int4 weights, or one of several scale groups."""
+def units(weights: Packed | jax.Array) -> dict[str, int]:
+    """No split may cut a word of nibbles, or one of several scale groups."""
     _, k, n = weights.shape
-    if isinstance(weights, Int4Weights):
+    if isinstance(weights, Packed) and weights.has_nibbles:
         n = 1 if n % 8 else n // 8
-    if isinstance(weights, QuantizedWeights) and weights.scale.shape[1] > 1:
-        k = weights.scale.shape[1]
+    if isinstance(weights, Packed) and weights.groups > 1:
+        k = 1 if k % weights.group_size else weights.groups
     return {"columns": n, "inner": k}
 
 
@@ -38,7 +38,7 @@ def on_each_shard(function: Callable[[Problem], jax.Array], problem: Problem) ->
         jax.ShapeDtypeStruct((problem.rows, problem.columns), jnp.float32),
         ". columns",
         pieces,
-        differentiable=not isinstance(problem.weights, QuantizedWeights),
+        differentiable=problem.x.dtype != jnp.int8,
     )
 
 

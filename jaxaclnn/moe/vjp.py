@@ -1,5 +1,6 @@
-"""Runs a described grouped matmul on a back end, with one gradient rule for float weights."""
+"""Runs a described grouped matmul on a back end, with one gradient rule for float rows."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -8,29 +9,37 @@ import jax.numpy as jnp
 
 from jaxaclnn import dispatch
 from jaxaclnn.core.batching import one_after_another, with_rule
-from jaxaclnn.core.numerics import operand_type, take_rows
+from jaxaclnn.core.numerics import operand_type, segment_of_rows, take_rows
 from jaxaclnn.core.passes import map_under_vmap
 from jaxaclnn.core.transforms import forbid_gradient, full, vary
 from jaxaclnn.dispatch import partitioning
 from jaxaclnn.dispatch.plans import Plan, Request
 from jaxaclnn.moe import backends, sharded
+from jaxaclnn.moe.packed import Packed
 from jaxaclnn.moe.problem import Combine, Problem, routed
-from jaxaclnn.moe.weights import QuantizedWeights
+from jaxaclnn.moe.quantizers import FLOAT_ACTIVATIONS
 
-_NO_GRADIENT: Any = None  # the cotangent of an integer array
+_NO_GRADIENT: Any = None  # the cotangent of an integer array, or of frozen weights
+_TRAIN_OTHERS = (
+    "differentiate by the activations or a LowRank's a and b alone, or dequantize() the weights "
+    "to train them"
+)
 
 
 def matmul(request: Request, problem: Problem) -> jax.Array:
     """float32 [m, n], or [num_rows, n] with a combine."""
-    quantized = isinstance(problem.weights, QuantizedWeights)
+    has_int8_rows = problem.x.dtype == jnp.int8
     if partitioning.is_needed(problem) and not _is_empty(problem):
         on_shard = functools.partial(matmul, request.pinned(problem))
         multiply = functools.partial(sharded.on_each_shard, on_shard)
     else:
         plan = dispatch.choose(request, backends.FORWARD, problem)
-        multiply = functools.partial(_forward if quantized else _float_matmul, plan)
-    if quantized:
-        return multiply(vary(forbid_gradient("A grouped matmul with quantized weights", problem)))
+        multiply = functools.partial(_forward if has_int8_rows else _float_matmul, plan)
+    if isinstance(problem.weights, Packed):
+        frozen = forbid_gradient("A quantized weight", problem.weights, _TRAIN_OTHERS)
+        problem = dataclasses.replace(problem, weights=frozen)
+    if has_int8_rows:
+        return multiply(vary(forbid_gradient("A matmul of int8 rows", problem, FLOAT_ACTIVATIONS)))
     return with_rule(one_after_another, multiply, vary(problem))
 
 
@@ -44,9 +53,29 @@ def _forward(plan: Plan, problem: Problem) -> jax.Array:
     return map_under_vmap(plan.run, problem)
 
 
+def _transposed(problem: Problem, d_rows: jax.Array) -> Problem:
+    """The product that gives x's gradient, before the factors of its rows."""
+    x, weights = problem.x, problem.weights
+    if isinstance(weights, Packed):
+        dtype, rounds_x = operand_type(x.dtype), False
+        if weights.factor is not None:
+            d_rows *= take_rows(weights.factor[:, 0], segment_of_rows(problem.offsets, len(x)))
+            weights = dataclasses.replace(weights, factor=None)
+    else:
+        dtype = operand_type(x.dtype) if x.dtype == weights.dtype else jnp.float32
+        rounds_x = x.dtype == weights.dtype != dtype
+    return Problem(
+        d_rows.astype(dtype),
+        weights,
+        problem.offsets,
+        transposed=True,
+        rounds_x=rounds_x,
+        rounded_to=None if problem.has_factors else x.dtype,
+    )
+
+
 def _backward(plan: Plan, problem: Problem, d_out: jax.Array) -> tuple[Problem]:
     x, weights, combine = problem.x, problem.weights, problem.combine
-    assert isinstance(weights, jax.Array)
     live = routed(problem.offsets, len(x)) if combine is None else combine.kept()
 
     def inert(rows: jax.Array) -> jax.Array:
@@ -65,24 +94,17 @@ def _backward(plan: Plan, problem: Problem, d_out: jax.Array) -> tuple[Problem]:
     d_rows = d_out if combine is None else take_rows(d_out, combine.row_index)
     x_scale = factor(problem.x_scale)
     routing_weights = factor(None if combine is None else combine.weights)
-    dtype = operand_type(x.dtype) if x.dtype == weights.dtype else jnp.float32
-
-    back = Problem(
-        d_rows.astype(dtype),
-        weights,
-        problem.offsets,
-        transposed=True,
-        rounds_x=x.dtype == weights.dtype != dtype,
-        rounded_to=None if problem.has_factors else x.dtype,
-    )
+    back = _transposed(problem, d_rows)
     d_unscaled = _forward(dispatch.choose(plan.request, backends.FORWARD, back), back)
     d_unscaled = without_dropped(d_unscaled)
     d_both = (inert(x).astype(jnp.float32) * d_unscaled).sum(-1)  # so no product is kept
-    if x.size and weights.size:
+    if isinstance(weights, Packed):
+        d_weights = _NO_GRADIENT
+    elif x.size and weights.size:
         plain = Problem(without_dropped(x), weights, problem.offsets)
-        d_products = scaled(d_rows).astype(dtype)
+        d_products = scaled(d_rows).astype(back.x.dtype)
         gradient = dispatch.choose(plan.request, backends.WEIGHT_GRADIENT, plain, more=[d_products])
-        d_weights = map_under_vmap(gradient.run, plain, d_products)
+        d_weights = map_under_vmap(gradient.run, plain, d_products).astype(weights.dtype)
     else:
         d_weights = jnp.zeros_like(weights)
 
@@ -92,7 +114,7 @@ def _backward(plan: Plan, problem: Problem, d_out: jax.Array) -> tuple[Problem]:
         d_combine = Combine(_NO_GRADIENT, d_routing, combine.num_rows)
     d_x = scaled(d_unscaled).astype(x.dtype)
     d_x_scale = None if problem.x_scale is None else d_both * routing_weights
-    return (Problem(d_x, d_weights.astype(weights.dtype), _NO_GRADIENT, d_x_scale, d_combine),)
+    return (Problem(d_x, d_weights, _NO_GRADIENT, d_x_scale, d_combine),)
 
 
 _float_matmul = jax.custom_vjp(_forward, nondiff_argnums=(0,))

@@ -1,31 +1,72 @@
-"""Quantized expert weights, and the quantizers for weights and activations."""
+"""The types in which users hold quantized expert weights, and their checks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import DTypeLike
 
 from jaxaclnn.core import arguments
 from jaxaclnn.core.arguments import ArrayInput
 from jaxaclnn.core.export import serializable
 from jaxaclnn.core.flax_state import KnownToFlax
-from jaxaclnn.core.numerics import finite_or
-from jaxaclnn.core.transforms import forbid_gradient
+from jaxaclnn.core.numerics import ceil_div
 from jaxaclnn.errors import require
 from jaxaclnn.moe import int4
+from jaxaclnn.moe.packed import Packed, power_of_two_group
+
+MXFP4_GROUP, NVFP4_GROUP = 32, 16
+_NEUTRAL = {"offset": 0, "factor": 1, "divisor": 1}  # what an absent field stands for
+
+
+class QuantizedWeights(KnownToFlax):
+    """What the weights of e experts, each k x n, do in every format.
+
+    Layers may be stacked along more leading axes, as for `scan`: the methods keep those axes.
+    """
+
+    scale: jax.Array
+
+    @classmethod
+    def concatenate(cls, parts: Sequence[Self]) -> Self:
+        """Joins matrices side by side, such as a checkpoint's gate and up projections."""
+        listed = arguments.items("parts", parts, cls, f"a list of {cls.__name__}")
+        parts = [part._checked("parts") for part in listed]
+        kinds = {(*part.shape[:-1], part.scale.shape[-2]) for part in parts}
+        require(len(kinds) == 1, "parts", f"(e, k, G) of {sorted(kinds)}", "them to agree")
+        cut = any(part._described().has_nibbles and part.shape[-1] % 8 for part in parts[:-1])
+        require(not cut, "parts", [part.shape for part in parts], "columns in multiples of 8")
+        fields: dict[str, Any] = {name: _joined(name, parts) for name in vars(parts[0])}
+        return cls(**fields)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """(e, k, n)."""
+        elements = next(iter(vars(self).values()))
+        return *elements.shape[:-1], self.scale.shape[-1]
+
+    def dequantize(self) -> jax.Array:
+        """The real weights, as float32 [e, k, n]."""
+        return self._checked(type(self).__name__)._described().decoded()
+
+    def _checked(self, name: str) -> Self:
+        """With parts that agree. JAX fills in the fields unchecked."""
+        raise NotImplementedError
+
+    def _described(self) -> Packed:
+        raise NotImplementedError
 
 
 @serializable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Int4Weights(KnownToFlax):
+class Int4Weights(QuantizedWeights):
     """The weights of e experts, each k x n, at 4 bits. Build with `quantize_int4` or `from_packed`.
 
     The real weight is `w[e, t, j] * scale[e, g, j] + offset[e, g, j]`, where g = t // (k / G).
-    Layers may be stacked along more leading axes, as for `scan`: the methods keep those axes.
 
     Attributes:
         packed: int32 [e, k, ceil(n / 8)]. Column 8c + p is bits 4p to 4p + 3 of word c, signed.
@@ -47,39 +88,24 @@ class Int4Weights(KnownToFlax):
         experts, k, width = words.shape
         return cls(words, *_scale_and_offset("", scale, offset, (experts, k, 8 * width)))
 
-    @classmethod
-    def concatenate(cls, parts: Sequence["Int4Weights"]) -> "Int4Weights":
-        """Joins matrices side by side, such as a checkpoint's gate and up projections."""
-        parts = arguments.items("parts", parts, cls, "a list of Int4Weights")
-        parts = [checked_stack("parts", part) for part in parts]
-        kinds = {(*part.shape[:-1], part.scale.shape[-2]) for part in parts}
-        require(len(kinds) == 1, "parts", f"(e, k, G) of {sorted(kinds)}", "them to agree")
-        whole = all(part.shape[-1] % 8 == 0 for part in parts[:-1])
-        require(whole, "parts", [part.shape for part in parts], "columns in multiples of 8")
-        if any(part.offset is not None for part in parts):
-            offsets = (jnp.zeros_like(x.scale) if x.offset is None else x.offset for x in parts)
-            parts = [cls(x.packed, x.scale, y) for x, y in zip(parts, offsets, strict=True)]
-        return jax.tree.map(lambda *arrays: jnp.concatenate(arrays, axis=-1), *parts)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """(e, k, n)."""
-        return *self.packed.shape[:-1], self.scale.shape[-1]
-
     def unpack(self) -> jax.Array:
         """The integers, as int8 [e, k, n]."""
-        weights = checked_stack("Int4Weights", self)
+        weights = self._checked("Int4Weights")
         return int4.unpack(weights.packed)[..., : weights.shape[-1]]
 
-    def dequantize(self) -> jax.Array:
-        """The real weights, as float32 [e, k, n]."""
-        return _dequantize(checked_stack("Int4Weights", self))
+    def _checked(self, name: str) -> Self:
+        scale = arguments.factors(f"{name}.scale", self.scale)
+        words, logical = _words(f"{name}.packed", self.packed, scale)
+        return type(self)(words, *_scale_and_offset(f"{name}.", scale, self.offset, logical))
+
+    def _described(self) -> Packed:
+        return Packed("int4", self.packed, self.scale, self.offset)
 
 
 @serializable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Int8Weights(KnownToFlax):
+class Int8Weights(QuantizedWeights):
     """Like `Int4Weights`, at 8 bits. Build with `quantize_int8_weights` or `from_values`.
 
     Attributes:
@@ -101,180 +127,196 @@ class Int8Weights(KnownToFlax):
         arguments.shape("w", values, experts=None, k=None, n=None)
         return cls(values, *_scale_and_offset("", scale, offset, values.shape))
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """(e, k, n)."""
-        return self.values.shape
-
     def unpack(self) -> jax.Array:
         """The integers, as int8 [e, k, n]."""
-        return checked_stack("Int8Weights", self).values
+        return self._checked("Int8Weights").values
+
+    def _checked(self, name: str) -> Self:
+        values = _elements(f"{name}.values", self.values, jnp.int8)
+        factors = _scale_and_offset(f"{name}.", self.scale, self.offset, values.shape)
+        return type(self)(values, *factors)
+
+    def _described(self) -> Packed:
+        return Packed("int8", self.values, self.scale, self.offset)
+
+
+@serializable
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Fp4Weights(QuantizedWeights):
+    """MXFP4 or NVFP4 weights. Build with `from_checkpoint`, `quantize_mxfp4` or `quantize_nvfp4`.
+
+    The real weight is `w[e, t, j] * (scale[e, g, j] * factor[e, 0, j] / divisor[e, 0, j])`, where
+    g is t's group of rows.
+
+    Attributes:
+        packed: int32 [e, k, ceil(n / 8)]. Column 8c + p is bits 4p to 4p + 3 of word c. Codes 0
+            to 7 mean 0, 0.5, 1, 1.5, 2, 3, 4 and 6, and adding 8 negates.
+        scale: float8_e8m0fnu [e, k / 32, n] in MXFP4, and float8_e4m3fn [e, k / 16, n] in NVFP4.
+        factor: float32 [e, 1, n], or None for ones.
+        divisor: likewise. Some checkpoints store their factor's inverse, which would be rounded.
+    """
+
+    packed: jax.Array
+    scale: jax.Array
+    factor: jax.Array | None = None
+    divisor: jax.Array | None = None
 
     def dequantize(self) -> jax.Array:
         """The real weights, as float32 [e, k, n]."""
-        return _dequantize(checked_stack("Int8Weights", self))
+        weights = self._checked("Fp4Weights")
+        scale = weights.scale.astype(jnp.float32)
+        if weights.factor is not None:
+            scale *= weights.factor
+        if weights.divisor is not None:
+            # Or XLA would multiply by the inverse.
+            scale /= lax.optimization_barrier(jnp.broadcast_to(weights.divisor, scale.shape))
+        return Packed("e2m1", weights.packed, scale).decoded()
+
+    def _checked(self, name: str) -> Self:
+        types = jnp.float8_e8m0fnu, jnp.float8_e4m3fn
+        scale = _in_stored_type(f"{name}.scale", self.scale, types)
+        words, (*leading, k, n) = _words(f"{name}.packed", self.packed, scale)
+        size = MXFP4_GROUP if scale.dtype == jnp.float8_e8m0fnu else NVFP4_GROUP
+        groups = _groups_of(f"{name}.scale", scale, (*leading, k, n))
+        got, expected = f"{groups} groups over k = {k}", f"one for each {size} rows"
+        require(groups * size == k, f"{name}.scale", got, f"{expected}, as {scale.dtype} says")
+        factor = _optional(f"{name}.factor", self.factor, (*leading, 1, n))
+        divisor = _optional(f"{name}.divisor", self.divisor, (*leading, 1, n))
+        return type(self)(words, scale, factor, divisor)
+
+    def _described(self) -> Packed:
+        factor = self.factor
+        if self.divisor is not None:
+            factor = (1 if factor is None else factor) / self.divisor
+        return Packed("e2m1", self.packed, self.scale, factor=factor)
 
 
-QuantizedWeights = Int4Weights | Int8Weights
-Quantized = TypeVar("Quantized", bound=QuantizedWeights)
+@serializable
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Fp8Weights(QuantizedWeights):
+    """FP8 weights with their scales. Build with `from_checkpoint` or `quantize_fp8`.
 
+    The real weight is `values[e, t, j] * scale[e, g, j]`, where g is t's group of rows.
 
-def quantize_int4(w: ArrayInput, *, group_size: int | None = None) -> Int4Weights:
-    """Rounds float weights [e, k, n] to the nearest of 16 evenly spaced values that include 0.
-
-    Each column gets one scale for every `group_size` rows (static, a divisor of k), or one in all
-    by default. The scale's sign puts the largest magnitude on the side that reaches -8. Nothing
-    is clipped, so no weight moves by more than half a step. A group holding NaN or an infinity
-    gets a NaN scale. There is no gradient.
-
-    Examples:
-        >>> weights = jaxaclnn.quantize_int4(jnp.array([[[4.0], [-1.5], [0.6]]]))
-        >>> weights.dequantize().ravel().tolist()
-        [4.0, -1.5, 0.5]
+    Attributes:
+        values: float8_e4m3fn [e, k, n].
+        scale: [e, G, n] in float32, bfloat16, float16 or float8_e8m0fnu. Several groups each have
+            the power of two of rows that cuts k into G, and the last may be short.
     """
-    return _quantize_int4(*_in_groups("quantize_int4", w, group_size))
+
+    values: jax.Array
+    scale: jax.Array
+
+    def _checked(self, name: str) -> Self:
+        values = _elements(f"{name}.values", self.values, jnp.float8_e4m3fn)
+        scale = arguments.array(
+            f"{name}.scale", self.scale, (*arguments.FLOATS, jnp.float8_e8m0fnu)
+        )
+        k, groups = values.shape[-2], _groups_of(f"{name}.scale", scale, values.shape)
+        fits = groups == 1 or (groups and ceil_div(k, power_of_two_group(k, groups)) == groups)
+        expected = "one, or as many as some power of two of rows cuts k into"
+        require(fits, f"{name}.scale", f"{groups} groups over k = {k}", expected)
+        return type(self)(values, scale)
+
+    def _described(self) -> Packed:
+        return Packed("e4m3", self.values, self.scale)
 
 
-def quantize_int8_weights(w: ArrayInput, *, group_size: int | None = None) -> Int8Weights:
-    """As `quantize_int4`, to the integers from -127 to 127. For a dense matrix, pass `w[None]`.
-
-    Examples:
-        >>> weights = jaxaclnn.quantize_int8_weights(jnp.array([[[254.0], [-10.2]]]))
-        >>> weights.dequantize().ravel().tolist()
-        [254.0, -10.0]
-    """
-    return _quantize_int8_weights(*_in_groups("quantize_int8_weights", w, group_size))
-
-
-def _in_groups(operator: str, w: Any, group_size: Any) -> tuple[jax.Array, int]:
-    w = arguments.array("w", w)
-    arguments.shape("w", w, experts=None, k=None, n=None)
-    k = w.shape[1]
-    require(k > 0, "w", f"shape {w.shape}", "k of at least 1")
-    size = k if group_size is None else arguments.static_int("group_size", group_size, 1)
-    require(k % size == 0, "group_size", size, f"a divisor of k = {k}")
-    return forbid_gradient(operator, w), size
-
-
-def quantize_int8(x: ArrayInput) -> tuple[jax.Array, jax.Array]:
-    """Quantizes activations [..., k] token by token: `x ~ values * scale[..., None]`.
-
-    Returns int8 values in -127..127 and float32 scales, `max|x| / 127`. A row of zeros gets scale
-    0, and one holding NaN or an infinity gets scale NaN. There is no gradient.
-
-    Examples:
-        >>> values, scale = jaxaclnn.quantize_int8(jnp.array([[254.0, -10.0]]))
-        >>> values.tolist(), scale.tolist()
-        ([[127, -5]], [2.0])
-    """
-    x = arguments.array("x", x)
-    require(x.ndim > 0, "x", "a scalar", "[..., k]")
-    return _quantize_int8(forbid_gradient("quantize_int8", x))
-
-
-def checked(name: str, weights: Any) -> QuantizedWeights | jax.Array:
-    """Weights of any kind, whose parts agree even if a dataclass was filled in by hand."""
+def checked(name: str, weights: Any) -> Packed | jax.Array:
+    """One layer's weights of any kind, as a back end takes them."""
     weights = arguments.unwrapped(weights)
-    if isinstance(weights, QuantizedWeights):
-        weights = checked_stack(name, weights)
-        expected = "[experts, k, n]: one layer's, as scan or vmap takes them from a stack"
-        require(len(weights.shape) == 3, name, f"shape {weights.shape}", expected)
+    if isinstance(weights, Packed):
         return weights
+    if isinstance(weights, QuantizedWeights):
+        packed = weights._checked(name)._described()
+        expected = "[experts, k, n]: one layer's, as scan or vmap takes them from a stack"
+        require(len(packed.shape) == 3, name, f"shape {packed.shape}", expected)
+        return packed
     dtype = arguments.raw_array(name, weights).dtype
-    expected = "floats, or integers wrapped in Int4Weights or Int8Weights with their scales"
-    require(not jnp.issubdtype(dtype, jnp.integer), name, f"dtype {dtype}", expected)
+    expected = "floats of 16 or 32 bits, or Int4Weights, Int8Weights, Fp4Weights or Fp8Weights"
+    is_bare = jnp.issubdtype(dtype, jnp.integer) or dtype == jnp.float8_e4m3fn
+    require(not is_bare, name, f"dtype {dtype}", f"{expected}, which hold the scales")
     floats = arguments.array(name, weights)
     arguments.shape(name, floats, experts=None, k=None, n=None)
     return floats
 
 
-def checked_stack(name: str, weights: Quantized) -> Quantized:
-    """Quantized weights [..., k, n] whose parts agree. JAX fills in the fields unchecked."""
-    packed = isinstance(weights, Int4Weights)
-    field, dtype = ("packed", jnp.int32) if packed else ("values", jnp.int8)
-    integers = _integers(f"{name}.{field}", getattr(weights, field), dtype)
-    *leading, width = integers.shape
-    scale = arguments.factors(f"{name}.scale", weights.scale)
-    n = scale.shape[-1] if packed and scale.ndim else width
-    if packed:
-        got, expected = f"shape {integers.shape}", f"a word for each 8 of the scale's {n} columns"
-        require(width == (n + 7) // 8, f"{name}.packed", got, expected)
-    factors = _scale_and_offset(f"{name}.", scale, weights.offset, (*leading, n))
-    return cast(Quantized, type(weights)(integers, *factors))
+def checked_stack(name: str, weights: QuantizedWeights) -> QuantizedWeights:
+    """Quantized weights [..., k, n] whose parts agree."""
+    return weights._checked(name)
 
 
-def _integers(name: str, value: Any, dtype: DTypeLike) -> jax.Array:
-    given = arguments.raw_array(name, value)
+def described(weights: QuantizedWeights) -> Packed:
+    """Unchecked, so the parts may be mere shapes."""
+    return weights._described()
+
+
+def _joined(field: str, parts: Sequence[QuantizedWeights]) -> jax.Array | None:
+    given = [getattr(part, field) for part in parts]
+    present = [x for x in given if x is not None]
+    if not present:
+        return None
+    dtype = present[0].dtype if len({x.dtype for x in present}) == 1 else jnp.float32
+    arrays = [
+        jnp.full((*present[0].shape[:-1], part.shape[-1]), _NEUTRAL[field], dtype)
+        if x is None
+        else x.astype(dtype)
+        for x, part in zip(given, parts, strict=True)
+    ]
+    return jnp.concatenate(arrays, axis=-1)
+
+
+def _in_stored_type(name: str, value: Any, dtypes: Sequence[DTypeLike]) -> jax.Array:
+    given = arguments.raw_array(name, value).dtype
     # Floats cannot hold every word, so the obvious cure would give other weights.
     advice = "load the weights again and keep them out of the cast; casting back may lose bits"
-    was_cast = jnp.issubdtype(given.dtype, jnp.floating)
-    require(not was_cast, name, f"dtype {given.dtype}", f"{jnp.dtype(dtype)}: {advice}")
-    require(given.ndim >= 2, name, f"shape {given.shape}", "[..., k, columns]")
-    return arguments.array(name, value, (dtype,))
+    was_cast = jnp.issubdtype(given, jnp.floating) and given.itemsize > 1
+    expected = " or ".join(jnp.dtype(dtype).name for dtype in dtypes)
+    require(not was_cast, name, f"dtype {given}", f"{expected}: {advice}")
+    return arguments.array(name, value, dtypes)
+
+
+def _elements(name: str, value: Any, dtype: DTypeLike) -> jax.Array:
+    elements = _in_stored_type(name, value, (dtype,))
+    require(elements.ndim >= 2, name, f"shape {elements.shape}", "[..., k, columns]")
+    return elements
+
+
+def _words(name: str, value: Any, scale: jax.Array) -> tuple[jax.Array, tuple[int, ...]]:
+    """Words of nibbles, and the (..., k, n) that they hold."""
+    words = _elements(name, value, jnp.int32)
+    *leading, width = words.shape
+    n = scale.shape[-1] if scale.ndim else width
+    expected = f"a word for each 8 of the scale's {n} columns"
+    require(width == (n + 7) // 8, name, f"shape {words.shape}", expected)
+    return words, (*leading, n)
+
+
+def _groups_of(name: str, scale: jax.Array, logical: tuple[int, ...]) -> int:
+    """Checks the scale's other axes against the weights' (..., k, n)."""
+    *leading, _, n = logical
+    fits = scale.ndim == len(logical) and scale.shape == (*leading, scale.shape[-2], n)
+    expected = ", ".join(map(str, (*leading, "groups", n)))
+    require(fits, name, f"shape {scale.shape}", f"[{expected}], for weights of shape {logical}")
+    return scale.shape[-2]
+
+
+def _optional(name: str, value: Any, shape: tuple[int, ...]) -> jax.Array | None:
+    if value is None:
+        return None
+    factors = arguments.factors(name, value)
+    require(factors.shape == shape, name, f"shape {factors.shape}", f"{shape}")
+    return factors
 
 
 def _scale_and_offset(
     prefix: str, scale: Any, offset: Any, logical: tuple[int, ...]
 ) -> tuple[jax.Array, jax.Array | None]:
-    """Checks both against the weights' (..., k, n)."""
-    *leading, k, n = logical
-    name = f"{prefix}scale"
+    """Those of integers, which come in equal groups."""
+    name, k = f"{prefix}scale", logical[-2]
     scale = arguments.factors(name, scale)
-    fits = scale.ndim == len(logical) and scale.shape == (*leading, scale.shape[-2], n)
-    expected = ", ".join(map(str, (*leading, "groups", n)))
-    require(fits, name, f"shape {scale.shape}", f"[{expected}], for weights of shape {logical}")
-    groups = scale.shape[-2]
+    groups = _groups_of(name, scale, logical)
     require(groups and k % groups == 0, name, f"{groups} groups", f"a divisor of k = {k}")
-    if offset is not None:
-        name = f"{prefix}offset"
-        offset = arguments.factors(name, offset)
-        require(offset.shape == scale.shape, name, f"shape {offset.shape}", f"{scale.shape}")
-    return scale, offset
-
-
-def _dequantize(weights: QuantizedWeights) -> jax.Array:
-    size = weights.shape[-2] // weights.scale.shape[-2]
-    real = weights.unpack().astype(jnp.float32) * jnp.repeat(weights.scale, size, axis=-2)
-    return real if weights.offset is None else real + jnp.repeat(weights.offset, size, axis=-2)
-
-
-def _round(x: jax.Array, scale: jax.Array, low: int, high: int) -> jax.Array:
-    steps = x / scale
-    return jnp.where(jnp.isfinite(steps), jnp.clip(jnp.round(steps), low, high), 0).astype(jnp.int8)
-
-
-def _largest(x: jax.Array, axis: int) -> jax.Array:
-    """At least 0, or NaN unless all are finite. XLA's max does not pass NaN on everywhere."""
-    return finite_or(finite_or(x, jnp.inf).max(axis, keepdims=True, initial=0), jnp.nan)
-
-
-@jax.jit(static_argnums=1)
-def _quantize_int4(w: jax.Array, group_size: int) -> Int4Weights:
-    def one_expert(w: jax.Array) -> Int4Weights:
-        k, n = w.shape
-        groups = w.astype(jnp.float32).reshape(k // group_size, group_size, n)
-        up, down = groups.max(1, keepdims=True), -groups.min(1, keepdims=True)
-        step = jnp.maximum(jnp.maximum(up, down) / 8, jnp.minimum(up, down) / 7)
-        finite = jnp.isfinite(groups).all(1, keepdims=True)
-        scale = jnp.where(finite, jnp.where(up > down, -step, step), jnp.nan)
-        return Int4Weights(int4.pack(_round(groups, scale, -8, 7).reshape(k, n)), scale[:, 0])
-
-    return jax.lax.map(one_expert, w)  # so that the float32 scratch is one expert's
-
-
-@jax.jit(static_argnums=1)
-def _quantize_int8_weights(w: jax.Array, group_size: int) -> Int8Weights:
-    def one_expert(w: jax.Array) -> Int8Weights:
-        k, n = w.shape
-        groups = w.astype(jnp.float32).reshape(k // group_size, group_size, n)
-        scale = _largest(jnp.abs(groups), 1) / 127
-        return Int8Weights(_round(groups, scale, -127, 127).reshape(k, n), scale[:, 0])
-
-    return jax.lax.map(one_expert, w)
-
-
-@jax.jit
-def _quantize_int8(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    x = x.astype(jnp.float32)
-    scale = _largest(jnp.abs(x), -1) / 127
-    return _round(x, scale, -127, 127), scale[..., 0]
+    return scale, _optional(f"{prefix}offset", offset, scale.shape)

@@ -6,6 +6,7 @@ from benchmarks import compilers
 from jaxaclnn.dispatch import chips
 from jaxaclnn.moe.problem import Combine, Problem
 from jaxaclnn.moe.tpu.tiles import default_tiles
+from jaxaclnn.moe.weights import described
 from tests.compiled import programs
 from tests.compiled.grouped_matmul_calls import (
     assert_has_kernels,
@@ -59,7 +60,7 @@ def test_other_weights_and_sizes(chip, options):
 
 def fuses(chip, tokens):
     _, x, weights, *_ = call("combined", 8 * tokens)
-    problem = Problem(x, weights, None, combine=Combine(None, None, tokens))
+    problem = Problem(x, described(weights), None, combine=Combine(None, None, tokens))
     return default_tiles(chips.Chip(programs.kind_of(chip)), problem).fuse_combine
 
 

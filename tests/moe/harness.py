@@ -60,6 +60,7 @@ class Traits(NamedTuple):
     sizes: Sizes = Sizes(29, 18, 40)  # they span several of its tiles and fit none
     tolerance: float = 1e-5
     floats: tuple = ("float32", "bfloat16", "float16")  # the float weights that it takes
+    decodes: tuple = floats  # the float rows that it multiplies by quantized weights
     least_weights: tuple | None = None  # k, n and scale groups, if it takes no tiny call
 
     @property
@@ -83,13 +84,13 @@ class Traits(NamedTuple):
 
 def traits(backend):
     if isinstance(backend, TpuGroupedMatmulTiles):
-        return Traits(Sizes(139, 300, 1064), floats=("bfloat16",))
+        return Traits(Sizes(139, 300, 1064), floats=("bfloat16",), decodes=())
     if is_for_gpu(backend):
-        return Traits(Sizes(69, 384, 296), floats=("bfloat16", "float16"))
+        return Traits(Sizes(69, 384, 296), floats=("bfloat16", "float16"), decodes=())
     if backend == "cpu":
         return Traits(Sizes(69, 300, 296))
     if backend == "ascend":  # CANN rounds partial products to float16
-        return Traits(Sizes(29, 192, 72), 2e-3, floats=(), least_weights=(192, 72, 1))
+        return Traits(Sizes(29, 192, 72), 2e-3, floats=(), decodes=(), least_weights=(192, 72, 1))
     return Traits()
 
 

@@ -1,9 +1,13 @@
 """The grouped matmul in NumPy float64, and int4 packing written from its definition."""
 
+import jax.numpy as jnp
 import numpy as np
 
-from jaxaclnn import Int4Weights, Int8Weights
+from jaxaclnn import Fp4Weights, Fp8Weights, Int4Weights, Int8Weights
 from tests.support import f64
+
+FORMATS = "int4", "int8", "mxfp4", "nvfp4", "fp8"
+E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
 def pack(integers):
@@ -11,8 +15,34 @@ def pack(integers):
     return (nibbles * 16 ** np.arange(8)).sum(-1).astype(np.uint32).view(np.int32)
 
 
+def draw_fp4(rng, kind, shape):
+    """MXFP4 or NVFP4 weights of any n, and their real values."""
+    (e, k, n), size = shape, 32 if kind == "mxfp4" else 16
+    codes = rng.integers(0, 16, (e, k, n + -n % 8))
+    if kind == "mxfp4":
+        scale = (2.0 ** rng.integers(-4, 2, (e, k // size, n))).astype(jnp.float8_e8m0fnu)
+        factor = None
+    else:
+        scale = rng.uniform(10, 448, (e, k // size, n)).astype(jnp.float8_e4m3fn)
+        factor = rng.uniform(1e-3, 3e-3, (e, 1, n)).astype("f4")
+    real = E2M1[codes[..., :n]] * np.repeat(f64(scale), size, 1)
+    return Fp4Weights(pack(codes), scale, factor), real if factor is None else real * f64(factor)
+
+
+def draw_fp8(rng, shape, size=128, scale_type="f4"):
+    """With groups of `size` rows, of which the last may be short."""
+    e, k, n = shape
+    values = np.clip(60 * rng.standard_normal(shape), -448, 448).astype(jnp.float8_e4m3fn)
+    scale = rng.uniform(0.004, 0.03, (e, -(-k // size), n)).astype(scale_type)
+    return Fp8Weights(values, scale), f64(values) * np.repeat(f64(scale), size, 1)[:, :k]
+
+
 def draw_weights(rng, kind, shape, groups=1, offset=False):
-    """Weights of a kind ("int4", "int8" or a float type), and their real values."""
+    """Weights of a kind (one of `FORMATS`, or a float type), and their real values."""
+    if kind in ("mxfp4", "nvfp4"):
+        return draw_fp4(rng, kind, shape)
+    if kind == "fp8":
+        return draw_fp8(rng, shape)
     if kind not in ("int4", "int8"):
         weights = rng.standard_normal(shape).astype(kind)
         return weights, f64(weights)
@@ -28,7 +58,7 @@ def draw_weights(rng, kind, shape, groups=1, offset=False):
 
 
 def draw_rows(rng, kind, shape):
-    if kind in ("int4", "int8"):
+    if kind in ("int4", "int8", "mxfp4", "nvfp4"):
         return rng.integers(-128, 128, shape).astype("i1")
     return rng.standard_normal(shape).astype(kind)
 

@@ -27,6 +27,7 @@ from jaxaclnn.moe.ampere import tiles as ampere
 from jaxaclnn.moe.hopper.tiles import default_tiles, tile_refusal
 from jaxaclnn.moe.problem import Problem
 from jaxaclnn.moe.tpu.backend import FORWARD as TPU_FORWARD
+from jaxaclnn.moe.weights import described
 from tests.backends import has_chip, kernel_params
 from tests.moe import oracle
 from tests.moe.harness import (
@@ -193,7 +194,9 @@ def test_default_tiles_are_never_refused(kind):
     sizes = itertools.product((1, 50, 100, 300, 9000), (32, 64, 128, 192, 256, 1536))
     for (m, size), has_bias, has_offset in itertools.product(sizes, (False, True), (False, True)):
         scale = Shape((8, 1536 // size, 2048), "f4")
-        weights = kind(Shape((8, 1536, 2048), "i1"), scale, scale if has_offset else None)
+        weights = described(
+            kind(Shape((8, 1536, 2048), "i1"), scale, scale if has_offset else None)
+        )
         problem = Problem(Shape((m, 1536), "i1"), weights, None, bias=scale if has_bias else None)
         assert tile_refusal(default_tiles(chips.H100, problem), chips.H100, problem) is None
         for chip in (chips.A100, chips.Chip("NVIDIA L4")):

@@ -7,8 +7,8 @@ from jaxaclnn.core.numerics import round_up
 from jaxaclnn.dispatch.chips import Chip
 from jaxaclnn.errors import require
 from jaxaclnn.moe.gpu.geometry import HALFWORDS, STRIP, Geometry
+from jaxaclnn.moe.packed import Packed
 from jaxaclnn.moe.problem import Problem
-from jaxaclnn.moe.weights import QuantizedWeights
 
 COLUMNS = 128  # of a tile with float weights, and the rows of a tile of their gradient
 ROWS_AT_ONCE = 32  # that a block copies
@@ -67,7 +67,7 @@ def default_tiles(chip: Chip, problem: Problem) -> AmpereGroupedMatmulTiles:
     mean = len(problem.x) / max(problem.weights.shape[0], 1)
     rows = next((size for size in (8, 16, 32, 64) if 1.5 * mean <= size), 128)
     tiles = AmpereGroupedMatmulTiles(rows, 128, 4)
-    if isinstance(problem.weights, QuantizedWeights):
+    if isinstance(problem.weights, Packed):
         while Geometry.of(problem, tiles).sum_registers > 128:
             tiles = replace(tiles, rows=tiles.rows - STRIP)
     elif rows > 32:
@@ -79,7 +79,7 @@ def default_tiles(chip: Chip, problem: Problem) -> AmpereGroupedMatmulTiles:
 
 def tile_refusal(tiles: AmpereGroupedMatmulTiles, chip: Chip, problem: Problem) -> str | None:
     """Why a multiprocessor cannot hold these tiles, if it cannot."""
-    if isinstance(problem.weights, QuantizedWeights):
+    if isinstance(problem.weights, Packed):
         needs = Geometry.of(problem, tiles).sum_registers
         if needs > _SUM_REGISTERS:
             return f"their sums need {needs} registers, and {_SUM_REGISTERS} are free"
@@ -94,7 +94,7 @@ def gradient_stages(tiles: AmpereGroupedMatmulTiles) -> int:
 
 
 def _shared_bytes(tiles: AmpereGroupedMatmulTiles, problem: Problem) -> int:
-    if not isinstance(problem.weights, QuantizedWeights):
+    if not isinstance(problem.weights, Packed):
         rows = max(FloatGeometry(tiles).tile_rows, ROWS_AT_ONCE)
         return tiles.stages * tiles.depth * (rows + COLUMNS)
     geometry = Geometry.of(problem, tiles)

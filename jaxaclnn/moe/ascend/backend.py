@@ -1,12 +1,14 @@
 """Which calls CANN's grouped matmul takes."""
 
+import jax.numpy as jnp
+
 from jaxaclnn.ascend import plugin
 from jaxaclnn.ascend.limits import outside
 from jaxaclnn.dispatch import Backend, TileSize
 from jaxaclnn.dispatch.chips import Chip
 from jaxaclnn.moe.ascend import passes
+from jaxaclnn.moe.packed import Packed
 from jaxaclnn.moe.problem import FORWARD_FIELDS, Forward, Problem
-from jaxaclnn.moe.weights import Int4Weights
 from jaxaclnn.vendor import limits
 
 _PAGE_K, _PAGE_N = 2048, 7168
@@ -15,8 +17,10 @@ _PAGE_K, _PAGE_N = 2048, 7168
 def _refusal(chip: Chip, problem: Problem) -> str | None:
     """What CANN's own checks reject."""
     weights = problem.weights
-    if not isinstance(weights, Int4Weights):
+    if not isinstance(weights, Packed) or weights.element != "int4":
         return "CANN's operator takes int4 weights only"
+    if problem.x.dtype != jnp.int8:
+        return f"CANN's operator takes int8 activations only, not {problem.x.dtype}"
     if weights.offset is not None:
         return "CANN's operator takes no weight offset"
     experts, k, n = weights.shape
@@ -34,8 +38,8 @@ def _default_refusal(chip: Chip, problem: Problem) -> str | None:
 
 
 def _outside_the_page(problem: Problem, shape: tuple[int, ...]) -> str | None:
-    assert isinstance(problem.weights, Int4Weights)
-    m, groups = len(problem.x), problem.weights.scale.shape[1]
+    assert isinstance(problem.weights, Packed)
+    m, groups = len(problem.x), problem.weights.groups
     return outside(limits.grouped_matmul, m, shape, groups, 0, m)
 
 

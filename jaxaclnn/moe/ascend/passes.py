@@ -11,18 +11,18 @@ from jax import lax
 from jaxaclnn.ascend import calls
 from jaxaclnn.moe import int4
 from jaxaclnn.moe.combine import sum_rows
+from jaxaclnn.moe.packed import Packed
 from jaxaclnn.moe.problem import Problem
-from jaxaclnn.moe.weights import Int4Weights
 from jaxaclnn.moe.xla.tiles import ACCELERATOR_COMBINE_ROWS
 
 
 def forward(problem: Problem, tiles: None) -> jax.Array:
     x, weights, combine = problem.x, problem.weights, problem.combine
-    assert isinstance(weights, Int4Weights)
+    assert isinstance(weights, Packed)
     counts, ones = jnp.diff(problem.offsets), jnp.ones(len(x), jnp.float32)
     rows = calls.grouped_matmul(
         x,
-        weights.packed,
+        weights.elements,
         weights.scale,
         _compensation(weights, counts) if problem.bias is None else problem.bias,
         ones if problem.x_scale is None else problem.x_scale,
@@ -35,11 +35,11 @@ def forward(problem: Problem, tiles: None) -> jax.Array:
     return sum_rows(rows, combine, ACCELERATOR_COMBINE_ROWS)
 
 
-def _compensation(weights: Int4Weights, counts: jax.Array) -> jax.Array:
+def _compensation(weights: Packed, counts: jax.Array) -> jax.Array:
     """The bias that restores the 8 which CANN takes from x. An idle expert is not read."""
 
     def sums(expert: jax.Array) -> jax.Array:
-        columns = int4.unpack(weights.packed[expert]).sum(0, dtype=jnp.int32)
+        columns = int4.unpack(weights.elements[expert]).sum(0, dtype=jnp.int32)
         return 8 * columns.astype(jnp.float32) * weights.scale[expert, 0]
 
     def one_expert(expert: jax.Array) -> jax.Array:

@@ -6,16 +6,16 @@ import jax
 import jax.numpy as jnp
 
 from jaxaclnn.ffi.cpu.kernels import Call
+from jaxaclnn.moe.packed import Packed
 from jaxaclnn.moe.problem import Problem
-from jaxaclnn.moe.weights import Int4Weights, QuantizedWeights
 
 
 def forward(call: Call, problem: Problem, tiles: None) -> jax.Array:
     weights, combine = problem.weights, problem.combine
     inputs: dict[str, Any] = {"x": problem.x, "weights": weights, "offsets": problem.offsets}
     inputs |= {"x_scale": problem.x_scale, "bias": problem.bias}
-    if isinstance(weights, QuantizedWeights):
-        stored = weights.packed if isinstance(weights, Int4Weights) else weights.values
+    if isinstance(weights, Packed):
+        stored = weights.elements
         inputs |= {"weights": stored, "scale": weights.scale, "offset": weights.offset}
     if combine is not None:
         inputs |= {"row_index": combine.row_index, "routing_weights": combine.weights}
@@ -25,7 +25,7 @@ def forward(call: Call, problem: Problem, tiles: None) -> jax.Array:
 
 def weight_gradient(call: Call, problem: Problem, d_rows: jax.Array, tiles: None) -> jax.Array:
     """Summed in float32 and then rounded to the weights' type."""
-    assert not isinstance(problem.weights, QuantizedWeights)
+    assert not isinstance(problem.weights, Packed)
     inputs = {"x": problem.x, "offsets": problem.offsets, "d_rows": d_rows}
     out = jax.ShapeDtypeStruct(problem.weights.shape, problem.weights.dtype)
     return call("weight_gradient", inputs, {"out": out}, {})["out"]

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxaclnn.core.numerics import ceil_div, round_up
+from jaxaclnn.moe.packed import Packed
 from jaxaclnn.moe.problem import Problem
-from jaxaclnn.moe.weights import Int4Weights, QuantizedWeights
 
 HALFWORDS = 64  # a tile's width in weights' storage: each becomes one row of a product
 CHUNK = 64  # the least k of an integer wgmma whose left operand is in registers
@@ -42,10 +42,10 @@ class Geometry(Shares):
     @classmethod
     def of(cls, problem: Problem, tiles: Any) -> "Geometry":
         weights = problem.weights
-        assert isinstance(weights, QuantizedWeights)
-        planes = 4 if isinstance(weights, Int4Weights) else 2
+        assert isinstance(weights, Packed)
+        planes = 4 if weights.has_nibbles else 2
         extras = problem.bias is not None, weights.offset is not None
-        return cls(tiles, planes, weights.shape[1], weights.scale.shape[1], *extras)
+        return cls(tiles, planes, weights.shape[1], weights.groups, *extras)
 
     @property
     def columns(self) -> int:

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jaxaclnn.core.numerics import padded_to, round_up
 from jaxaclnn.moe.gpu import registers
 from jaxaclnn.moe.gpu.geometry import STRIP, Geometry
+from jaxaclnn.moe.packed import Packed
 from jaxaclnn.moe.problem import Problem
-from jaxaclnn.moe.weights import Int4Weights, QuantizedWeights
 
 
 class Operands(NamedTuple):
@@ -42,7 +42,7 @@ def laid_out(problem: Problem, geometry: Geometry) -> Operands:
 def with_rows(problem: Problem, geometry: Geometry, x: jax.Array, factors: jax.Array) -> Operands:
     """Likewise, given rows that are padded and in register order."""
     weights = problem.weights
-    assert isinstance(weights, QuantizedWeights)
+    assert isinstance(weights, Packed)
     x_sums = None
     if weights.offset is not None:  # the register order stays within 16 of k, and so in a group
         groups = x[:, : round_up(geometry.k, 16)].reshape(len(x), geometry.groups, -1)
@@ -56,8 +56,8 @@ def with_rows(problem: Problem, geometry: Geometry, x: jax.Array, factors: jax.A
     return Operands(x, _halfwords(weights), scale, offset, bias, factors, x_sums)
 
 
-def _halfwords(weights: QuantizedWeights) -> jax.Array:
+def _halfwords(weights: Packed) -> jax.Array:
     """The same bytes, unless a row has to be padded to the 16 that a copy steps by."""
-    if isinstance(weights, Int4Weights):
-        return padded_to(weights.packed, 4).view(jnp.int16)
-    return padded_to(weights.values, 16).view(jnp.int16)
+    if weights.has_nibbles:
+        return padded_to(weights.elements, 4).view(jnp.int16)
+    return padded_to(weights.elements, 16).view(jnp.int16)

@@ -12,8 +12,8 @@ from jaxaclnn.moe.gpu import combine, operands
 from jaxaclnn.moe.gpu.combine import Terms
 from jaxaclnn.moe.gpu.geometry import COMBINE_UNIT, Geometry
 from jaxaclnn.moe.gpu.products import Product
+from jaxaclnn.moe.packed import Packed
 from jaxaclnn.moe.problem import Problem, RowSum
-from jaxaclnn.moe.weights import QuantizedWeights
 
 
 class Family(NamedTuple):
@@ -23,7 +23,7 @@ class Family(NamedTuple):
     floats: Callable[[Problem, Any], Product]
 
     def forward(self, problem: Problem, tiles: Any) -> jax.Array:
-        if isinstance(problem.weights, QuantizedWeights):
+        if isinstance(problem.weights, Packed):
             geometry = Geometry.of(problem, tiles)
             arrays = operands.laid_out(problem, geometry)
             product = self.quantized(arrays, geometry, problem.offsets, len(problem.x))

@@ -12,8 +12,8 @@ from jaxaclnn.moe.hopper.tiles import (
     default_tiles,
     tile_refusal,
 )
+from jaxaclnn.moe.packed import Packed
 from jaxaclnn.moe.problem import GRADIENT_FIELDS, Forward, Problem, RowSum, RowSums, WeightGradient
-from jaxaclnn.moe.weights import QuantizedWeights
 from jaxaclnn.pallas import hardware
 
 _HALVES = jnp.bfloat16, jnp.float16
@@ -21,7 +21,10 @@ _HALVES = jnp.bfloat16, jnp.float16
 
 def _refusal(chip: Chip, problem: Problem) -> str | None:
     weights = problem.weights
-    if isinstance(weights, QuantizedWeights):
+    reason: str | None
+    if isinstance(weights, Packed) and not problem.multiplies_integers:
+        reason = "the kernel takes quantized weights only with int8 rows"
+    elif isinstance(weights, Packed):
         reason = _group_refusal(weights)
     elif weights.dtype not in _HALVES or (
         problem.x.dtype != weights.dtype and not problem.rounds_x
@@ -33,8 +36,8 @@ def _refusal(chip: Chip, problem: Problem) -> str | None:
     return reason or _size_refusal(max(len(problem.x), problem.rows), problem.columns)
 
 
-def _group_refusal(weights: QuantizedWeights) -> str | None:
-    k, groups = weights.shape[1], weights.scale.shape[1]
+def _group_refusal(weights: Packed) -> str | None:
+    k, groups = weights.shape[1], weights.groups
     if groups > 1 and k // groups != 32 and k // groups % CHUNK:
         return (
             f"scale groups of {k // groups} rows; the kernel takes one group, or groups of 32 or "
@@ -101,7 +104,7 @@ FORWARD = Backend(
     default_tiles,
     _refusal,
     tile_refusal=tile_refusal,
-    exported_only_if_named=lambda _, problem: not isinstance(problem.weights, QuantizedWeights),
+    exported_only_if_named=lambda _, problem: not isinstance(problem.weights, Packed),
     tile_size=_tile_size,
 )
 WEIGHT_GRADIENT = FORWARD.for_pass(_weight_gradient)

@@ -8,8 +8,8 @@ from jaxaclnn.core.numerics import round_up
 from jaxaclnn.dispatch.chips import SHARED_BYTES, Chip
 from jaxaclnn.errors import require
 from jaxaclnn.moe.gpu.geometry import CHUNK, HALFWORDS, STRIP, Geometry, Shares
+from jaxaclnn.moe.packed import Packed
 from jaxaclnn.moe.problem import Problem
-from jaxaclnn.moe.weights import QuantizedWeights
 
 WARPGROUPS = 2  # that multiply
 SQUARE = 64  # with floats: a warpgroup's rows, a stage's depth, and the unit of k and n
@@ -82,7 +82,7 @@ def default_tiles(chip: Chip, problem: Problem) -> GpuGroupedMatmulTiles:
     """By an expert's mean number of rows, then the stages that fit."""
     mean = len(problem.x) / max(problem.weights.shape[0], 1)
     blocks = chip.gpu.multiprocessors
-    if not isinstance(problem.weights, QuantizedWeights):
+    if not isinstance(problem.weights, Packed):
         if mean <= 32:
             return GpuGroupedMatmulTiles(split="columns", stages=8, blocks=blocks)
         return GpuGroupedMatmulTiles(split="rows", stages=4, blocks=blocks)
@@ -105,7 +105,7 @@ def default_tiles(chip: Chip, problem: Problem) -> GpuGroupedMatmulTiles:
 
 def tile_refusal(tiles: GpuGroupedMatmulTiles, chip: Chip, problem: Problem) -> str | None:
     """Why a multiprocessor cannot hold these tiles, if it cannot."""
-    if not isinstance(problem.weights, QuantizedWeights):
+    if not isinstance(problem.weights, Packed):
         return _too_large(FloatGeometry(tiles, problem.columns).shared_bytes)
     geometry = Geometry.of(problem, tiles)
     if not _is_legal(geometry):

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 
 from jaxaclnn.dispatch import Backend, TileSize
 from jaxaclnn.dispatch.chips import Chip
+from jaxaclnn.moe.packed import Packed
 from jaxaclnn.moe.problem import GRADIENT_FIELDS, Forward, Problem, WeightGradient
 from jaxaclnn.moe.tpu.tiles import (
     COLUMNS,
@@ -13,17 +14,18 @@ from jaxaclnn.moe.tpu.tiles import (
     groups_per_span,
     tile_refusal,
 )
-from jaxaclnn.moe.weights import QuantizedWeights
 from jaxaclnn.pallas import hardware
 
 
 def _refusal(chip: Chip, problem: Problem) -> str | None:
-    if not isinstance(problem.weights, QuantizedWeights):
+    if not isinstance(problem.weights, Packed):
         if not problem.x.dtype == problem.weights.dtype == jnp.bfloat16:
             types = f"{problem.x.dtype} and {problem.weights.dtype}"
             return f"float rows and weights must both be bfloat16, not {types}"
         return tile_refusal(default_tiles(chip, problem), chip, problem)
-    k, groups = problem.weights.shape[1], problem.weights.scale.shape[1]
+    if not problem.multiplies_integers:
+        return "the kernel takes quantized weights only with int8 rows"
+    k, groups = problem.weights.shape[1], problem.weights.groups
     if min(groups, groups_per_span(k // groups)) > MOST_UNROLLED_GROUPS:
         return (
             f"{groups} scale groups of {k // groups} rows; the kernel takes groups of a multiple "
@@ -33,7 +35,7 @@ def _refusal(chip: Chip, problem: Problem) -> str | None:
 
 
 def _default_refusal(chip: Chip, problem: Problem) -> str | None:
-    is_quantized = isinstance(problem.weights, QuantizedWeights)
+    is_quantized = isinstance(problem.weights, Packed)
     return None if is_quantized else hardware.uncompiled_on_tpu(chip)
 
 

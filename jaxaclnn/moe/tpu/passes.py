@@ -19,10 +19,10 @@ from jaxaclnn.core.numerics import ceil_div
 from jaxaclnn.core.transforms import varying_axes
 from jaxaclnn.dispatch.chips import LANES
 from jaxaclnn.moe.combine import sum_rows
+from jaxaclnn.moe.packed import Packed
 from jaxaclnn.moe.problem import Problem
 from jaxaclnn.moe.tpu.product import Expert, product
 from jaxaclnn.moe.tpu.tiles import COLUMNS, ROW_UNIT, TpuGroupedMatmulTiles, vmem_bytes
-from jaxaclnn.moe.weights import Int4Weights, QuantizedWeights
 from jaxaclnn.moe.xla.tiles import ACCELERATOR_COMBINE_ROWS
 from jaxaclnn.pallas.tpu import launch
 
@@ -123,9 +123,9 @@ def _call(problem: Problem, tiles: TpuGroupedMatmulTiles) -> jax.Array:
 
 def _expert_operands(problem: Problem) -> Expert:
     weights = problem.weights
-    if not isinstance(weights, QuantizedWeights):
+    if not isinstance(weights, Packed):
         return Expert(weights, None, None, None)
-    matrix = weights.packed if isinstance(weights, Int4Weights) else weights.values
+    matrix = weights.elements
     return Expert(matrix, weights.scale, weights.offset, problem.bias)
 
 

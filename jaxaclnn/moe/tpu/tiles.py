@@ -7,8 +7,8 @@ from jaxaclnn.core import arguments
 from jaxaclnn.core.numerics import ceil_div, round_up
 from jaxaclnn.dispatch.chips import LANES, Chip
 from jaxaclnn.errors import require
+from jaxaclnn.moe.packed import Packed
 from jaxaclnn.moe.problem import Combine, Problem
-from jaxaclnn.moe.weights import Int4Weights, QuantizedWeights
 
 ROW_UNIT = 32  # the rows of one vector register of int8
 COLUMNS = 8 * LANES  # the int4 columns of one register of words
@@ -85,11 +85,11 @@ def vmem_bytes(problem: Problem, tiles: TpuGroupedMatmulTiles) -> int:
     weights, combine = problem.weights, _fused(problem, tiles)
     out_rows = tiles.block_rows if combine is None else combine.num_rows
     k, out = round_up(problem.x.shape[1], LANES), round_up(out_rows, 8) * COLUMNS * 4
-    if not isinstance(weights, QuantizedWeights):  # a third copy of the operands, for the one dot
+    if not isinstance(weights, Packed):  # a third copy of the operands, for the one dot
         operands = 2 * k * (COLUMNS + tiles.block_rows) + 4 * LANES * tiles.block_rows
         return 3 * operands + 2 * out + 24 * tiles.rows * COLUMNS + 2**21
-    groups = weights.scale.shape[1]
-    matrix = k * COLUMNS // (2 if isinstance(weights, Int4Weights) else 1)
+    groups = weights.groups
+    matrix = k * COLUMNS // (2 if weights.has_nibbles else 1)
     scales = (2 * round_up(groups, 8) + 8) * COLUMNS * 4
     rows = tiles.block_rows * (k + 4 * LANES)
     # The compiler may keep the products of every unrolled dot at once.

@@ -11,13 +11,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxaclnn.core.numerics import contract, even_size, integer_dot
+from jaxaclnn.core.numerics import ceil_div, contract, even_size, integer_dot, operand_type
 from jaxaclnn.core.ragged import Tile, for_each_tile, read_block
 from jaxaclnn.core.transforms import full
 from jaxaclnn.moe import int4
 from jaxaclnn.moe.combine import sum_rows
+from jaxaclnn.moe.packed import Packed, decode
 from jaxaclnn.moe.problem import Problem, RowSum
-from jaxaclnn.moe.weights import Int4Weights, QuantizedWeights
 from jaxaclnn.moe.xla.tiles import GroupedMatmulTiles
 
 
@@ -26,10 +26,13 @@ def forward(problem: Problem, tiles: GroupedMatmulTiles) -> jax.Array:
     depth = max(tiles.slab // problem.columns, 1)
 
     def row_tile(expert: jax.Array, rows: Tile, out: jax.Array) -> jax.Array:
-        if isinstance(weights, QuantizedWeights):
-            product = _quantized_product(rows.read(x), weights, problem.bias, expert, depth)
+        own = rows.read(x)
+        if not isinstance(weights, Packed):
+            product = _float_product(own, weights, problem.transposed, expert, depth)
+        elif problem.multiplies_integers:
+            product = _integer_product(own, weights, problem.bias, expert, depth)
         else:
-            product = _float_product(rows.read(x), weights, problem.transposed, expert, depth)
+            product = _decoded_product(own, weights, problem.transposed, expert, tiles.slab)
         for factor in (problem.x_scale, None if combine is None else combine.weights):
             if factor is not None:
                 product *= rows.read(factor)[:, None]
@@ -42,7 +45,7 @@ def forward(problem: Problem, tiles: GroupedMatmulTiles) -> jax.Array:
 
 def weight_gradient(problem: Problem, d_rows: jax.Array, tiles: GroupedMatmulTiles) -> jax.Array:
     """Each expert's `x.T @ d_rows`, summed in float32 and then rounded to the weights' type."""
-    assert not isinstance(problem.weights, QuantizedWeights)
+    assert not isinstance(problem.weights, Packed)
 
     def row_tile(expert: jax.Array, rows: Tile, total: jax.Array) -> jax.Array:
         part = contract("mk,mn->kn", rows.read_owned(problem.x), rows.read_owned(d_rows))
@@ -68,14 +71,47 @@ def _float_product(
     return _sum_over_slabs(dot, x.shape[1], depth)
 
 
-def _quantized_product(
-    x: jax.Array, weights: QuantizedWeights, bias: jax.Array | None, expert: jax.Array, depth: int
+def _decoded_product(
+    x: jax.Array, weights: Packed, transposed: bool, expert: jax.Array, slab: int
+) -> jax.Array:
+    (_, k, n), size = weights.shape, weights.group_size
+    x = x.astype(jnp.bfloat16 if x.dtype == jnp.int8 else operand_type(x.dtype))
+    # A float takes four times the room of an integer, and no slab is a whole expert.
+    depth = max(min(slab // (4 * n), ceil_div(k, 2)), 1)
+    depth = even_size(k, depth) if weights.groups == 1 else max(depth // size, 1) * size
+
+    def decoded(start: Any, rows: int) -> jax.Array:
+        scale, offset = jax.tree.map(
+            lambda by_group: _slab(by_group, expert, start // size, ceil_div(rows, size)),
+            (weights.scale, weights.offset),
+        )
+        elements = _slab(weights.elements, expert, start, rows)
+        return decode(weights.element, elements, scale, offset, size).astype(x.dtype)
+
+    def add(start: Any, rows: int, total: jax.Array) -> jax.Array:
+        if transposed:
+            part = contract("mn,kn->mk", x, decoded(start, rows))
+            return lax.dynamic_update_slice_in_dim(total, part, start, 1)
+        lhs = lax.dynamic_slice_in_dim(x, start, rows, 1)
+        return total + contract("mk,kn->mn", lhs, decoded(start, rows))
+
+    whole, rest = divmod(k, depth)
+    total = full((len(x), k if transposed else n), 0, jnp.float32, like=x)
+    total = lax.fori_loop(
+        jnp.int32(0), jnp.int32(whole), lambda i, total: add(i * depth, depth, total), total
+    )
+    total = add(whole * depth, rest, total) if rest else total
+    return total if weights.factor is None else total * weights.factor[expert]
+
+
+def _integer_product(
+    x: jax.Array, weights: Packed, bias: jax.Array | None, expert: jax.Array, depth: int
 ) -> jax.Array:
     (rows, k), (_, groups, n) = x.shape, weights.scale.shape
-    size, packed = k // groups, isinstance(weights, Int4Weights)
+    size, packed = k // groups, weights.has_nibbles
     # x - 8 does not fit int8, so a row of eights joins the dot instead.
     lhs = x if bias is None else jnp.pad(x, ((0, 1), (0, 0)), constant_values=8)
-    stored = weights.packed if isinstance(weights, Int4Weights) else weights.values
+    stored = weights.elements
     # Int4 columns stay in two planes until the end: the products are far fewer than the weights.
     scales = int4.deinterleave(weights.scale[expert]) if packed else [weights.scale[expert]]
 
