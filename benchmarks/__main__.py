@@ -14,6 +14,7 @@ NAMES = (
     "attention",
     "paged",
     "grouped_matmul",
+    "formats",
     "threads",
     "mx_matmul",
     "exchange",

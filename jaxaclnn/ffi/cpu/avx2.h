@@ -21,6 +21,21 @@ JAXACLNN_INLINE Halves NarrowFloat16(Floats x) {
 }
 JAXACLNN_INLINE Words Widen(Halves x) { return (Words)_mm256_cvtepu16_epi32((__m128i)x); }
 
+JAXACLNN_INLINE Halves BytesAsHalves(const void* x) {
+  return (Halves)_mm_cvtepi8_epi16(_mm_loadu_si64(x));
+}
+JAXACLNN_INLINE Ints BytesAsInts(const void* x) {
+  return (Ints)_mm256_cvtepi8_epi32(_mm_loadu_si64(x));
+}
+// The whole code is flipped into the top bits, and the table cancels all of it but the sign.
+JAXACLNN_INLINE Floats WidenE2m1(Words codes) {
+  const Words table = (Words)Floats{0, 0.5, 1, 1.5, 2, 3, 4, 6} ^ LaneNumbers() << 28;
+  return (Floats)((Words)_mm256_permutevar8x32_epi32((__m256i)table, (__m256i)codes) ^ codes << 28);
+}
+JAXACLNN_INLINE Bytes LookUpBytes(Bytes table, Bytes x) {
+  return (Bytes)_mm256_shuffle_epi8((__m256i)table, (__m256i)x);
+}
+
 constexpr bool kDotsPairs = false;
 Floats DotPairs(Floats a, Floats b, Floats sums);
 Shorts NarrowBfloat16(Floats a, Floats b);

@@ -21,6 +21,20 @@ JAXACLNN_INLINE Halves NarrowFloat16(Floats x) {
 }
 JAXACLNN_INLINE Words Widen(Halves x) { return (Words)_mm512_cvtepu16_epi32((__m256i)x); }
 
+JAXACLNN_INLINE Halves BytesAsHalves(const void* x) {
+  return (Halves)_mm256_cvtepi8_epi16(Load<__m128i>(x));
+}
+JAXACLNN_INLINE Ints BytesAsInts(const void* x) {
+  return (Ints)_mm512_cvtepi8_epi32(Load<__m128i>(x));
+}
+JAXACLNN_INLINE Floats WidenE2m1(Words codes) {
+  const Floats values = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
+  return _mm512_permutexvar_ps((__m512i)codes, values);
+}
+JAXACLNN_INLINE Bytes LookUpBytes(Bytes table, Bytes x) {
+  return (Bytes)_mm512_shuffle_epi8((__m512i)table, (__m512i)x);
+}
+
 #ifdef JAXACLNN_BF16
 constexpr bool kDotsPairs = true;
 JAXACLNN_INLINE Floats DotPairs(Floats a, Floats b, Floats sums) {

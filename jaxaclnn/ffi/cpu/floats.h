@@ -20,6 +20,19 @@ JAXACLNN_INLINE Halves RoundToBfloat16(Floats x) {
   return __builtin_convertvector(rounded >> 16, Halves);
 }
 
+// Two rows in bfloat16, as `DotPairs` takes them.
+JAXACLNN_INLINE Floats RoundToPairs(Floats above, Floats below) {
+  const Shorts both = NarrowBfloat16(above, below);
+  return (Floats)Shuffle<Riffle>(both, both);
+}
+
+// E4M3's bits, moved down by one, are a float16 of 1/256 the value. The bit that is left over holds
+// a copy of the sign, which only NaN's carry turns into a one.
+JAXACLNN_INLINE Floats ReadE4m3(const void* source) {
+  const Halves bits = BytesAsHalves(source) << 7;
+  return WidenFloat16(bits ^ ((bits + 0x80) & 0x4000)) * 256;
+}
+
 template <Type kType>
 struct Format {
   static constexpr int kBytes = kType == Type::kFloat32 ? 4 : 2;

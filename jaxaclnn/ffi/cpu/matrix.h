@@ -73,8 +73,7 @@ class Matrix {
          row += 2, source += 2 * pitch, target += pitch) {
       for (int64_t i = 0; i < count; i += kLanes) {
         const Floats below = row + 1 < rows.stop ? Load(source + pitch + i) : Floats{};
-        const Shorts both = NarrowBfloat16(Load(source + i), below);
-        Store(target + i, Shuffle<Riffle>(both, both));
+        Store(target + i, RoundToPairs(Load(source + i), below));
       }
     }
   }

@@ -19,6 +19,22 @@ JAXACLNN_INLINE Floats WidenFloat16(Halves x) { return vcvt_f32_f16((float16x4_t
 JAXACLNN_INLINE Halves NarrowFloat16(Floats x) { return (Halves)vcvt_f16_f32(x); }
 JAXACLNN_INLINE Words Widen(Halves x) { return (Words)vmovl_u16((uint16x4_t)x); }
 
+JAXACLNN_INLINE Halves BytesAsHalves(const void* x) {
+  return (Halves)vget_low_s16(vmovl_s8((int8x8_t)vdup_n_u32(Load<uint32_t>(x))));
+}
+JAXACLNN_INLINE Ints BytesAsInts(const void* x) {
+  return (Ints)vmovl_s16((int16x4_t)BytesAsHalves(x));
+}
+// Looks up the two upper bytes of each float; a place past the table gives zero.
+JAXACLNN_INLINE Floats WidenE2m1(Words codes) {
+  const Shorts bfloat16 = {0, 0x3F00, 0x3F80, 0x3FC0, 0x4000, 0x4040, 0x4080, 0x40C0};
+  const uint8x16x2_t table = {(uint8x16_t)bfloat16, (uint8x16_t)(bfloat16 | 0x8000)};
+  return (Floats)vqtbl2q_u8(table, (uint8x16_t)((codes & 15) * 0x02020000 + 0x0100FFFF));
+}
+JAXACLNN_INLINE Bytes LookUpBytes(Bytes table, Bytes x) {
+  return (Bytes)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)x);
+}
+
 constexpr bool kDotsPairs = false;
 Floats DotPairs(Floats a, Floats b, Floats sums);
 Shorts NarrowBfloat16(Floats a, Floats b);

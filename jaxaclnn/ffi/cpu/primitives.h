@@ -5,6 +5,9 @@
 //   Max, Min              b if it is NaN
 //   Any                   whether a bit is set
 //   WidenFloat16, NarrowFloat16, and Widen, which pads 16 bits with zeros
+//   BytesAsHalves, BytesAsInts   read a signed byte for each lane
+//   WidenE2m1             the FP4 number in the lowest four bits of each lane
+//   LookUpBytes           for bytes below 16, those of a table that is repeated every 16
 //   kDotsPairs, DotPairs  adds the products of two bfloat16 in each lane, if one instruction does
 //   NarrowBfloat16        rounds the lanes of a and then those of b, if `kDotsPairs`
 //   DotBytes              adds the products of four weights and four signed bytes in each lane

@@ -45,6 +45,13 @@ JAXACLNN_INLINE void Store(void* target, Vector vector) {
 
 JAXACLNN_INLINE Floats Splat(float value) { return value - Floats{}; }
 
+template <class Vector, size_t... kLane>
+constexpr Vector Count(std::index_sequence<kLane...>) {
+  return Vector{kLane...};
+}
+
+constexpr Words LaneNumbers() { return Count<Words>(std::make_index_sequence<kLanes>{}); }
+
 // A comparison gives such a `mask`.
 JAXACLNN_INLINE Floats ZeroUnless(Ints mask, Floats x) { return (Floats)((Ints)x & mask); }
 

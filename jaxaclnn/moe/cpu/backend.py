@@ -14,9 +14,6 @@ FORWARD = Backend[Forward](
     lambda: functools.partial(passes.forward, KERNELS.loaded().call),
     GRADIENT_FIELDS,
     KERNELS.hardware,
-    refusal=lambda _, p: (
-        "not yet" if hasattr(p.weights, "element") and not p.multiplies_integers else None
-    ),
 )
 WEIGHT_GRADIENT: Backend[WeightGradient] = FORWARD.for_pass(
     lambda: functools.partial(passes.weight_gradient, KERNELS.loaded().call)

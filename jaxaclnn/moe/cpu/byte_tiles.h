@@ -152,7 +152,7 @@ struct SlabProduct {
   int64_t rows, steps;
   const char* lines;
   int64_t pitch, panels;
-  uint8_t flip;
+  Encoding encoding;
   Bytes* scratch;  // room for a panel of `kNibbles`
   int32_t* sums;   // [row, kPanelSums] for each panel
   int64_t sums_pitch;
@@ -162,15 +162,15 @@ struct SlabProduct {
   std::function<void(int64_t, Scaling&)> scaling_of;
 };
 
-template <bool kSplits>
+template <bool kSplits, bool kE2m1 = false>
 void MakePanel(const SlabProduct& slab, int64_t number) {
   const char* lines = slab.lines + number * kLineBytes;
   const int64_t steps = slab.steps, pitch = slab.pitch;
-  const Bytes flip = Bytes{} + slab.flip;
+  const Bytes flip = Bytes{} + slab.encoding.flip;
   Bytes* target = slab.scratch;
   for (int64_t step = 0; step < steps;
        step++, lines += 4 * pitch, target += (1 + kSplits) * kPlaneVectors) {
-    MakeStep<kSplits>(lines, pitch, flip, target);
+    MakeStep<kSplits, kE2m1>(lines, pitch, flip, target);
   }
 }
 
@@ -215,7 +215,8 @@ void MultiplySlab(const SlabProduct& slab, Prefetcher& prefetcher) {
                         CeilDiv(slab.rows, kByteTileRows);
   const int64_t fetches = CeilDiv(4 * slab.steps + 8 + 3 * slab.rows / (slab.panels + 1), tiles);
   for (int64_t number = 0; number < slab.panels; number++) {
-    MakePanel<kForm == Form::kNibbles>(slab, number);
+    (slab.encoding.is_e2m1 ? MakePanel<true, true> : MakePanel<kForm == Form::kNibbles>)(slab,
+                                                                                         number);
     int32_t* sums = slab.sums + number * slab.sums_pitch;
     Scaling scaling;
     if (slab.scaling_of) slab.scaling_of(number, scaling);
@@ -236,7 +237,7 @@ void StreamRows(const SlabProduct& slab, Prefetcher& prefetcher) {
   constexpr int kMade = kStreamedSteps / Tile::kInPanel, kLines = 4 * kMade,
                 kFetches = kLines + CeilDiv(kLines, 8);
   const int64_t pitch = slab.pitch;
-  const Bytes flip = Bytes{} + slab.flip;
+  const Bytes flip = Bytes{} + slab.encoding.flip;
   const PackedRow* x = slab.x;
   const bool adds = slab.adds;
   Bytes *panel = slab.scratch, *next = panel + kStreamedSteps * Tile::kStride;
@@ -283,8 +284,8 @@ void StreamSlab(const SlabProduct& slab, Prefetcher& prefetcher) {
   kByHeight[slab.rows - 1](slab, prefetcher);
 }
 
-inline void MultiplyBytes(const Encoding& encoding, const SlabProduct& slab,
-                          Prefetcher& prefetcher) {
+inline void MultiplyBytes(const SlabProduct& slab, Prefetcher& prefetcher) {
+  const Encoding& encoding = slab.encoding;
   constexpr Form kWhole = kNarrowSums ? Form::kNibbles : Form::kBytes;
   constexpr Form kWholeStreamed = kNarrowSums ? Form::kPaired : Form::kBytes;
   if (slab.panels == 0) return;

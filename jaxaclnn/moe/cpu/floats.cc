@@ -1,28 +1,22 @@
-// Products with float weights. For many rows, a panel of them at a time is copied to the first
-// cache.
+// Products with rows of floats. For many rows, a panel of weights at a time is copied or decoded to
+// the first cache.
 
-#include "moe/cpu/float_streams.h"
+#include "moe/cpu/float_sources.h"
+#include "moe/cpu/results.h"
 
 namespace jaxaclnn {
 namespace {
 
 constexpr int64_t kFloatPanel = std::max(4 * kLanes, 32);  // columns: a line of bfloat16 or more
 
-// Copies a block of `array`, whose matrix starts at element `first`, to the corner of `target`.
-void ReadBlock(const Array& array, int64_t first, Span rows, Span columns, const Matrix& target) {
-  const int64_t pitch = array.shape.back();
-  for (int64_t row = rows.start; row < rows.stop; row++) {
-    ReadRow(array, first + row * pitch + columns.start, columns.size(), target[row - rows.start]);
-  }
-}
-
+template <class Source>
 class FloatWorker {
  public:
   FloatWorker(const Problem& problem, const Plan& plan)
       : problem_(problem),
-        weights_(problem.call.array("weights")),
+        weights_(problem),
         transposed_(problem.call.option("transposed")),
-        paired_(PairsFor(weights_.type) && PairsFor(problem.x.type)),
+        paired_(weights_.takes_pairs() && PairsFor(problem.x.type)),
         x_(plan.most_rows, PitchFor(kFloatRun), paired_),
         panel_(kFloatRun, kFloatPanel, paired_),
         staging_(kLanes, PitchFor(kFloatRun)),
@@ -35,9 +29,7 @@ class FloatWorker {
   void Fetch(const Job& job, Span slab, Prefetcher& prefetcher) const {
     Span rows = slab, columns = job.columns;
     if (transposed_) std::swap(rows, columns);
-    const int64_t pitch = weights_.shape[2], bytes = weights_.element_bytes();
-    prefetcher.Add({weights_.address(First(job) + rows.start * pitch + columns.start),
-                    pitch * bytes, rows.size(), columns.size() * bytes});
+    weights_.Fetch(job.expert, rows, columns, prefetcher);
   }
 
   void Step(const Job& job, Span slab, Products products, Prefetcher& prefetcher) {
@@ -51,12 +43,9 @@ class FloatWorker {
         Streams(job, slab.start) ? job.columns.size() / kFloatPanel * kFloatPanel : 0;
     const Products sums = run.start ? Products{run_sums_.data(), products.pitch} : products;
     if (streamed) {
-      const int64_t first = First(job) + slab.start * problem_.columns + job.columns.start;
-      MultiplyStream(
-          weights_.type,
-          {x_.Along(0, slab.start - run.start), rows, weights_.address(first),
-           problem_.columns * weights_.element_bytes(), streamed, sums, slab.start > run.start, 0},
-          prefetcher);
+      const Factor x = x_.Along(0, slab.start - run.start);
+      weights_.Multiply(job, slab.start, {x, rows, streamed, sums, slab.start > run.start},
+                        prefetcher);
     }
     if (slab.stop < run.stop) return;
     for (int64_t row = 0; run.start && row < rows; row++) {
@@ -72,11 +61,10 @@ class FloatWorker {
                 products.pitch},
                prefetcher);
     }
+    if (slab.stop == problem_.depth) weights_.Finish(job, products);
   }
 
  private:
-  int64_t First(const Job& job) const { return job.expert * problem_.depth * problem_.columns; }
-
   Span RunOf(int64_t depth) const {
     const int64_t start = depth / kFloatRun * kFloatRun;
     return {start, std::min(start + kFloatRun, problem_.depth)};
@@ -87,10 +75,10 @@ class FloatWorker {
   }
 
   void FillPanel(const Job& job, Span depths, Span columns) {
-    if (!transposed_) ReadBlock(weights_, First(job), depths, columns, panel_);
+    if (!transposed_) weights_.Read(job.expert, depths, columns, panel_);
     for (int64_t left = columns.start; transposed_ && left < columns.stop; left += kLanes) {
       const Span some = {left, std::min(left + kLanes, columns.stop)};
-      ReadBlock(weights_, First(job), some, depths, staging_);
+      weights_.Read(job.expert, some, depths, staging_);
       staging_.Zero({some.size(), kLanes});
       TransposeRows(staging_[0], staging_.pitch(), depths.size(),
                     panel_[0] + (left - columns.start), kFloatPanel);
@@ -99,19 +87,25 @@ class FloatWorker {
   }
 
   const Problem& problem_;
-  const Array& weights_;
+  Source weights_;
   const bool transposed_, paired_;
   Matrix x_, panel_, staging_;
   Buffer<float> run_sums_;  // of a streamed run but the first
 };
 
+template <class Source>
+void RunFloats(const Problem& problem) {
+  const Source weights(problem);
+  const int64_t streamed = problem.call.option("transposed") ? 0 : weights.most_streamed_rows();
+  const Appetite appetite = {kFloatPanel, streamed, problem.columns, weights.cycles_a_weight(),
+                             0.5 / kLanes};
+  RunJobs<FloatWorker<Source>>(problem, problem.Cut(appetite));
+}
+
 }  // namespace
 
 void FloatProduct(const Problem& problem) {
-  const int64_t bytes = problem.call.array("weights").element_bytes();
-  const Appetite appetite = {kFloatPanel, problem.call.option("transposed") ? 0 : 24,
-                             problem.columns, bytes / 4.0, 0.5 / kLanes};
-  RunJobs<FloatWorker>(problem, problem.Cut(appetite));
+  (problem.call.array("scale") ? RunFloats<DecodingSource> : RunFloats<FloatSource>)(problem);
 }
 
 // A job is a block of one expert's gradient, here with `rows` along the depth of the weights.

@@ -7,7 +7,8 @@
 //
 // Each weight w becomes `zero - w`, which flipping bits gives and is never negative where the
 // processor wants that. A sum that starts at `-zero` times the sum of x thus ends as minus the
-// true one. With 32 nibbles to a sum that is at least -32768, and so just fits 16 bits.
+// true one. With 32 nibbles to a sum that is at least -32768, and so just fits 16 bits. An E2M1
+// weight counts as the integer that is twice its value, and is looked up; its sums are shorter.
 
 #pragma once
 
@@ -20,14 +21,20 @@ constexpr int kPlaneVectors = kLineBytes / kLanes;  // of a step
 
 struct Encoding {
   // With narrow sums a byte is taken as two nibbles, of which the low one is unsigned.
-  explicit Encoding(bool nibbles)
-      : planes(nibbles || kNarrowSums ? 2 : 1),
+  Encoding(bool nibbles, bool integers)
+      : is_e2m1(!integers),
+        planes(nibbles || kNarrowSums ? 2 : 1),
         columns(nibbles ? 2 * kLineBytes : kLineBytes),
-        zero(planes == 2 ? 7 : kByteZero),
-        flip(nibbles ? 0x77 : uint8_t(kByteZero)) {}
+        zero(is_e2m1       ? 12
+             : planes == 2 ? 7
+                           : kByteZero),
+        flip(is_e2m1   ? 0
+             : nibbles ? 0x77
+                       : uint8_t(kByteZero)) {}
 
   bool splits_bytes() const { return planes == 2 && columns == kLineBytes; }
 
+  bool is_e2m1;
   int planes, columns;  // of a panel
   int zero;
   uint8_t flip;
@@ -51,6 +58,16 @@ JAXACLNN_INLINE void SplitNibbles(Bytes both, Bytes* planes) {
   planes[1] = (Bytes)((Shorts)both >> 4) & 15;
 }
 
+// 12 less twice the value of each code.
+JAXACLNN_INLINE Bytes EncodeE2m1(Bytes codes) {
+  constexpr Words kFours = LaneNumbers() % 4;
+  const Words table = kFours == 0   ? 0x090A0B0C + Words{}
+                      : kFours == 1 ? 0x00040608 + Words{}
+                      : kFours == 2 ? 0x0F0E0D0C + Words{}
+                                    : 0x18141210 + Words{};
+  return LookUpBytes((Bytes)table, codes);
+}
+
 // Asks for the lines of a step to be brought to the first cache.
 JAXACLNN_INLINE void TouchStep(uintptr_t lines, int64_t pitch) {
   JAXACLNN_UNROLL
@@ -58,7 +75,7 @@ JAXACLNN_INLINE void TouchStep(uintptr_t lines, int64_t pitch) {
 }
 
 // Makes one step from four `lines`. If `kSplits`, each vector is followed by its other plane.
-template <bool kSplits>
+template <bool kSplits, bool kE2m1 = false>
 JAXACLNN_INLINE void MakeStep(const char* lines, int64_t pitch, Bytes flip, Bytes* step) {
   JAXACLNN_UNROLL
   for (int part = 0; part < kLineBytes / kVectorBytes; part++) {
@@ -70,7 +87,11 @@ JAXACLNN_INLINE void MakeStep(const char* lines, int64_t pitch, Bytes flip, Byte
     JAXACLNN_UNROLL
     for (int i = 0; i < 4; i++) {
       if constexpr (kSplits) {
-        SplitNibbles(quarters[i], step + 2 * (4 * part + i));
+        Bytes planes[2];
+        SplitNibbles(quarters[i], planes);
+        JAXACLNN_UNROLL
+        for (int p = 0; p < 2; p++)
+          step[2 * (4 * part + i) + p] = kE2m1 ? EncodeE2m1(planes[p]) : planes[p];
       } else {
         step[4 * part + i] = quarters[i];
       }

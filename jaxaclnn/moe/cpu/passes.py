@@ -14,13 +14,16 @@ def forward(call: Call, problem: Problem, tiles: None) -> jax.Array:
     weights, combine = problem.weights, problem.combine
     inputs: dict[str, Any] = {"x": problem.x, "weights": weights, "offsets": problem.offsets}
     inputs |= {"x_scale": problem.x_scale, "bias": problem.bias}
+    options: dict[str, float] = {"transposed": problem.transposed}
     if isinstance(weights, Packed):
-        stored = weights.elements
-        inputs |= {"weights": stored, "scale": weights.scale, "offset": weights.offset}
+        inputs |= {"weights": weights.elements, "scale": weights.scale}
+        inputs |= {"offset": weights.offset, "factor": weights.factor}
+        options |= {"has_integers": weights.has_integers, "group_size": weights.group_size}
+        options |= {"scale_is_e4m3": weights.scale.dtype == jnp.float8_e4m3fn}
     if combine is not None:
         inputs |= {"row_index": combine.row_index, "routing_weights": combine.weights}
     out = jax.ShapeDtypeStruct((problem.rows, problem.columns), jnp.float32)
-    return call("forward", inputs, {"out": out}, {"transposed": problem.transposed})["out"]
+    return call("forward", inputs, {"out": out}, options)["out"]
 
 
 def weight_gradient(call: Call, problem: Problem, d_rows: jax.Array, tiles: None) -> jax.Array:

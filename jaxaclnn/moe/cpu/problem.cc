@@ -64,7 +64,7 @@ void Run(const Call& call) {
   AskForLargePages(problem.out);
   if (call.pass == "weight_gradient") return WeightGradient(problem);
   ZeroFrom(call.pool, problem.out, call.array("row_index") ? 0 : problem.live_rows);
-  (call.array("scale") ? QuantizedProduct : FloatProduct)(problem);
+  (problem.x.type == Type::kByte ? IntegerProduct : FloatProduct)(problem);
 }
 
 }  // namespace jaxaclnn

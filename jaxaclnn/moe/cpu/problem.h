@@ -14,6 +14,14 @@ struct Job {
   bool streams;   // few rows, so that memory sets the pace
 };
 
+// A job's rows times its columns, before any factor of a row.
+struct Products {
+  float* operator[](int64_t row) const { return data + row * pitch; }
+
+  float* data;
+  int64_t pitch;
+};
+
 // What suits a kernel.
 struct Appetite {
   int64_t column_step;
@@ -40,7 +48,7 @@ struct Problem {
   int64_t live_rows = 0;
 };
 
-void QuantizedProduct(const Problem& problem);
+void IntegerProduct(const Problem& problem);
 void FloatProduct(const Problem& problem);
 void WeightGradient(const Problem& problem);
 

@@ -6,14 +6,6 @@
 
 namespace jaxaclnn {
 
-// A job's rows times its columns, before any factor of a row.
-struct Products {
-  float* operator[](int64_t row) const { return data + row * pitch; }
-
-  float* data;
-  int64_t pitch;
-};
-
 // A token's terms must be added in the order of their rows, which is kept for each stripe of
 // columns. A job that ends before its turn leaves a copy here, and whichever thread ends the job
 // before it adds that too, so that none waits.

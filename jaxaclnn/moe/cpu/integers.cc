@@ -1,22 +1,21 @@
-// Products with int4 or int8 weights: exact sums for each scale group, scaled in the groups' order.
+// Products with rows of int8: exact sums for each scale group, scaled in the groups' order.
 
 #include "moe/cpu/byte_tiles.h"
+#include "moe/cpu/packed.h"
 #include "moe/cpu/results.h"
 
 namespace jaxaclnn {
 namespace {
 
-class QuantizedWorker {
+class IntegerWorker {
  public:
-  QuantizedWorker(const Problem& problem, const Plan& plan)
+  IntegerWorker(const Problem& problem, const Plan& plan)
       : problem_(problem),
-        weights_(problem.call.array("weights")),
-        scale_(problem.call.array("scale")),
-        offset_(problem.call.array("offset")),
+        weights_(problem.call),
         bias_(problem.call.array("bias")),
-        encoding_(weights_.type == Type::kWord),
-        pitch_(weights_.shape[2] * weights_.element_bytes()),
-        group_size_(problem.depth / scale_.shape[1]),
+        encoding_(weights_.has_nibbles, weights_.has_integers),
+        pitch_(weights_.pitch),
+        group_size_(weights_.group_size),
         x_(plan.most_rows + 1),
         x_sums_(plan.most_rows + 1),
         sums_(plan.most_sums * kPanelSums / encoding_.columns),
@@ -29,55 +28,54 @@ class QuantizedWorker {
   }
 
   void Fetch(const Job& job, Span slab, Prefetcher& prefetcher) const {
-    const int64_t first = ByteOf(job.columns.start);
     prefetcher.Add({problem_.x.address(job.rows.start * problem_.depth + slab.start),
                     problem_.depth, job.rows.size(), slab.size()});
-    for (const Array* array : {&scale_, &offset_}) {
-      if (!*array || slab.stop % group_size_) continue;
-      prefetcher.Add({array->address(FirstScale(job, slab) + job.columns.start), 0, 1,
-                      4 * job.columns.size()});
-    }
-    prefetcher.Add(
-        {Row(job, slab.start) + first, pitch_, slab.size(), ByteOf(job.columns.stop) - first});
+    const int64_t group = slab.start / group_size_;
+    if (slab.stop % group_size_ == 0)
+      weights_.FetchScales(job.expert, {group, group + 1}, job.columns, prefetcher);
+    prefetcher.Add(weights_.RegionOf(job.expert, slab, job.columns));
   }
 
   void Step(const Job& job, Span slab, Products products, Prefetcher& prefetcher) {
     const bool starts_group = slab.start % group_size_ == 0,
                ends_group = slab.stop % group_size_ == 0;
-    const int64_t rows = PackRows(job, slab, starts_group), first = ByteOf(job.columns.start);
+    const int64_t rows = PackRows(job, slab, starts_group),
+                  first = weights_.ByteOf(job.columns.start);
     const int64_t panels = CeilDiv(job.columns.size(), encoding_.columns);
     // Sums outlive their panel only if a group has several slabs.
     const int64_t sums_pitch = starts_group && ends_group ? 0 : rows * kPanelSums;
     auto multiply = [&](Span some, const char* lines, int64_t pitch) {
-      SlabProduct product = {x_.data(),      rows,           CeilDiv(slab.size(), 4),
-                             lines,          pitch,          some.size(),
-                             encoding_.flip, panels_.data(), &sums_[some.start * sums_pitch],
-                             sums_pitch,     !starts_group,  nullptr,
+      SlabProduct product = {x_.data(),  rows,           CeilDiv(slab.size(), 4),
+                             lines,      pitch,          some.size(),
+                             encoding_,  panels_.data(), &sums_[some.start * sums_pitch],
+                             sums_pitch, !starts_group,  nullptr,
                              nullptr};
       auto add_group = [&](int64_t number, int32_t* sums) {
         AddGroup(job, slab, (some.start + number) * encoding_.columns, sums, products);
       };
       auto scaling_of = [&](int64_t number, Scaling& scaling) {
         const int64_t left = (some.start + number) * encoding_.columns;
-        ReadByColumn(scale_, FirstScale(job, slab), job.columns.start + left, scaling.scales);
+        ReadByColumn(weights_.scale, FirstScale(job, slab), job.columns.start + left,
+                     scaling.scales);
         scaling.products = products.data + left;
         scaling.pitch = products.pitch;
         scaling.is_first = slab.start < group_size_;
       };
       if (ends_group) product.finished = std::ref(add_group);
-      if (ends_group && !kNarrowSums && !offset_ && !bias_)
+      if (ends_group && !kNarrowSums && !weights_.offset && !bias_)
         product.scaling_of = std::ref(scaling_of);
-      MultiplyBytes(encoding_, product, prefetcher);
+      MultiplyBytes(product, prefetcher);
     };
     const int64_t whole = slab.size() % 4 ? 0 : std::min(panels, (pitch_ - first) / kLineBytes);
-    multiply({0, whole}, Row(job, slab.start) + first, pitch_);
+    multiply({0, whole}, weights_.Row(job.expert, slab.start) + first, pitch_);
     for (int64_t number = whole; number < panels; number++) {  // these would read past an edge
       alignas(kLineBytes) char padded[kSlabDepth * kLineBytes];
       const int64_t byte = first + number * kLineBytes,
                     bytes = std::min<int64_t>(pitch_ - byte, kLineBytes);
       std::memset(padded, 0, RoundUp(slab.size(), 4) * kLineBytes);
       for (int64_t i = 0; i < slab.size(); i++) {
-        std::memcpy(padded + i * kLineBytes, Row(job, slab.start + i) + byte, bytes);
+        std::memcpy(padded + i * kLineBytes, weights_.Row(job.expert, slab.start + i) + byte,
+                    bytes);
       }
       multiply({number, number + 1}, padded, kLineBytes);
     }
@@ -85,16 +83,8 @@ class QuantizedWorker {
   }
 
  private:
-  int64_t ByteOf(int64_t column) const {
-    return encoding_.columns > kLineBytes ? (column + 1) / 2 : column;
-  }
-
-  const char* Row(const Job& job, int64_t depth) const {
-    return weights_.as<char>() + (job.expert * problem_.depth + depth) * pitch_;
-  }
-
   int64_t FirstScale(const Job& job, Span slab) const {
-    return (job.expert * scale_.shape[1] + slab.start / group_size_) * problem_.columns;
+    return weights_.FirstScale(job.expert, slab.start / group_size_);
   }
 
   // Returns how many rows there are. With CANN's bias the product is that of x - 8, which no byte
@@ -112,16 +102,21 @@ class QuantizedWorker {
     return rows;
   }
 
-  // The share of one row of `array` for the panel that starts at `column`, in the order of its
-  // sums.
+  // The share of one row of scales or offsets for the panel that starts at `column`, in the order
+  // of its sums.
   void ReadByColumn(const Array& array, int64_t first, int64_t column, float* target) const {
-    const float* source = array.as<float>() + first + column;
-    float padded[kPanelSums];
-    if (column + encoding_.columns > problem_.columns) {
-      std::fill(std::copy_n(source, problem_.columns - column, padded), std::end(padded), 0.0f);
-      source = padded;
+    const int64_t count = std::min<int64_t>(encoding_.columns, problem_.columns - column);
+    if (count == encoding_.columns && !encoding_.is_e2m1)
+      return ToPanelOrder(count, array.as<float>() + first + column, target);
+    alignas(kLineBytes) float padded[kPanelSums];
+    if (encoding_.is_e2m1) {
+      weights_.ReadScales(first + column, count, padded);
+      for (int64_t i = 0; i < count; i += kLanes) Store(padded + i, Load(padded + i) * 0.5f);
+    } else {
+      std::copy_n(array.as<float>() + first + column, count, padded);
     }
-    ToPanelOrder(encoding_.columns, source, target);
+    std::fill(padded + count, std::end(padded), 0.0f);
+    ToPanelOrder(encoding_.columns, padded, target);
   }
 
   // Scales a panel's finished `sums`, which are negated, and adds them to the products.
@@ -142,7 +137,7 @@ class QuantizedWorker {
     }
     const bool is_first = slab.start < group_size_;
     alignas(kLineBytes) float factors[kPanelSums];
-    ReadByColumn(scale_, FirstScale(job, slab), job.columns.start + left, factors);
+    ReadByColumn(weights_.scale, FirstScale(job, slab), job.columns.start + left, factors);
     constexpr int kAtOnce = std::min(8, kPlaneVectors);  // scales that stay in registers
     for (int64_t first = 0; first < columns; first += kAtOnce * kLanes) {
       Floats scales[kAtOnce];
@@ -159,8 +154,8 @@ class QuantizedWorker {
         }
       }
     }
-    if (!offset_) return;
-    ReadByColumn(offset_, FirstScale(job, slab), job.columns.start + left, factors);
+    if (!weights_.offset) return;
+    ReadByColumn(weights_.offset, FirstScale(job, slab), job.columns.start + left, factors);
     for (int64_t row = 0; row < rows; row++) {
       const Floats x_sum = Splat(x_sums_[row]);
       float* target = products[row] + left;
@@ -180,10 +175,12 @@ class QuantizedWorker {
       const float* bias = bias_.as<float>() + job.expert * problem_.columns + job.columns.start;
       for (int64_t i = 0; i < count; i++) own[i] += bias[i];
     }
+    weights_.ApplyFactors(job, products);
   }
 
   const Problem& problem_;
-  const Array &weights_, &scale_, &offset_, &bias_;
+  const Packed weights_;
+  const Array& bias_;
   const Encoding encoding_;
   const int64_t pitch_;  // of the weights, in bytes
   const int64_t group_size_;
@@ -195,11 +192,12 @@ class QuantizedWorker {
 
 }  // namespace
 
-void QuantizedProduct(const Problem& problem) {
-  const int64_t columns = Encoding(problem.call.array("weights").type == Type::kWord).columns;
+void IntegerProduct(const Problem& problem) {
+  const Packed weights(problem.call);
+  const int64_t columns = Encoding(weights.has_nibbles, weights.has_integers).columns;
   const Appetite appetite = {columns, kByteTileRows - bool(problem.call.array("bias")),
                              64 * columns, 12.0 / columns, 0.25 / kLanes};
-  RunJobs<QuantizedWorker>(problem, problem.Cut(appetite));
+  RunJobs<IntegerWorker>(problem, problem.Cut(appetite));
 }
 
 }  // namespace jaxaclnn
