@@ -27,8 +27,12 @@ JAXACLNN_INLINE Halves BytesAsHalves(const void* x) {
 JAXACLNN_INLINE Ints BytesAsInts(const void* x) {
   return (Ints)_mm256_cvtepi8_epi32(_mm_loadu_si64(x));
 }
+JAXACLNN_INLINE Floats WidenInt4(Words x, Words places) {
+  return __builtin_convertvector((Ints)(x << (28 - places)) >> 28, Floats);
+}
 // The whole code is flipped into the top bits, and the table cancels all of it but the sign.
-JAXACLNN_INLINE Floats WidenE2m1(Words codes) {
+JAXACLNN_INLINE Floats WidenE2m1(Words x, Words places) {
+  const Words codes = x >> places;
   const Words table = (Words)Floats{0, 0.5, 1, 1.5, 2, 3, 4, 6} ^ LaneNumbers() << 28;
   return (Floats)((Words)_mm256_permutevar8x32_epi32((__m256i)table, (__m256i)codes) ^ codes << 28);
 }

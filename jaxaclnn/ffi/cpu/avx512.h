@@ -27,9 +27,13 @@ JAXACLNN_INLINE Halves BytesAsHalves(const void* x) {
 JAXACLNN_INLINE Ints BytesAsInts(const void* x) {
   return (Ints)_mm512_cvtepi8_epi32(Load<__m128i>(x));
 }
-JAXACLNN_INLINE Floats WidenE2m1(Words codes) {
+JAXACLNN_INLINE Floats WidenInt4(Words x, Words places) {
+  const Floats values = {0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1};
+  return _mm512_permutexvar_ps((__m512i)(x >> places), values);
+}
+JAXACLNN_INLINE Floats WidenE2m1(Words x, Words places) {
   const Floats values = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
-  return _mm512_permutexvar_ps((__m512i)codes, values);
+  return _mm512_permutexvar_ps((__m512i)(x >> places), values);
 }
 JAXACLNN_INLINE Bytes LookUpBytes(Bytes table, Bytes x) {
   return (Bytes)_mm512_shuffle_epi8((__m512i)table, (__m512i)x);

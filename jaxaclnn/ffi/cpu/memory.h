@@ -72,41 +72,50 @@ JAXACLNN_INLINE void TouchRow(const Array& array, int64_t row) {
   for (int64_t i = 0; i < bytes; i += kLineBytes) __builtin_prefetch(first + i);
 }
 
+enum class Cache { kSecond = 2, kFirst = 3 };  // as `__builtin_prefetch` numbers them
+
 // Brings what is needed next into the cache, a few lines at a time between pieces of arithmetic.
 // The processor does not see such short rows coming, and stalls if it is asked for many at once.
 class Prefetcher {
  public:
-  void Clear() { next_ = stop_ = added_ = begun_ = current_.rows = 0; }
+  void Clear() { next_ = stop_ = added_ = begun_ = lines_ = current_.rows = 0; }
+
+  // At most how many were added.
+  int64_t lines() const { return lines_; }
 
   void Add(Region region) {
     if (added_ == kMostRegions || region.rows <= 0) return;
     if (region.pitch == region.bytes) region = {region.first, 0, 1, region.rows * region.bytes};
     regions_[added_++] = region;
+    lines_ += region.rows * (CeilDiv(region.bytes, kLineBytes) + 1);
   }
 
   // For a caller that spreads them more finely: it passes `lines` from the result on to `Touch`.
   JAXACLNN_INLINE uintptr_t Claim(int64_t lines) {
     if (next_ + lines * kLineBytes <= stop_)
       return std::exchange(next_, next_ + lines * kLineBytes);
-    FetchAcrossRows(lines);
+    FetchAcrossRows<Cache::kSecond>(lines);
     return reinterpret_cast<uintptr_t>(this);  // which is in the cache already
   }
 
+  template <Cache kCache = Cache::kSecond>
   static JAXACLNN_INLINE void Touch(uintptr_t address) {
-    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, int(kCache));
   }
 
+  template <Cache kCache = Cache::kSecond>
   JAXACLNN_INLINE void Fetch(int64_t lines) {
-    if (next_ + lines * kLineBytes > stop_) return FetchAcrossRows(lines);
-    for (int64_t line = 0; line < lines; line++) Touch(next_ + line * kLineBytes);
+    if (next_ + lines * kLineBytes > stop_) return FetchAcrossRows<kCache>(lines);
+    for (int64_t line = 0; line < lines; line++) Touch<kCache>(next_ + line * kLineBytes);
     next_ += lines * kLineBytes;
   }
 
  private:
+  template <Cache kCache>
   __attribute__((noinline)) void FetchAcrossRows(int64_t lines) {
     while (lines > 0 && (next_ < stop_ || NextRow())) {
       const int64_t here = std::min<int64_t>(lines, (stop_ - next_) / kLineBytes);
-      Fetch(here);
+      Fetch<kCache>(here);
       lines -= here;
     }
   }
@@ -129,7 +138,7 @@ class Prefetcher {
   static constexpr int kMostRegions = 8;
   uintptr_t next_ = 0, stop_ = 0;
   Region current_, regions_[kMostRegions];
-  int64_t added_ = 0, begun_ = 0;
+  int64_t added_ = 0, begun_ = 0, lines_ = 0;
 };
 
 }  // namespace jaxaclnn

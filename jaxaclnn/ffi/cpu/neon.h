@@ -25,11 +25,14 @@ JAXACLNN_INLINE Halves BytesAsHalves(const void* x) {
 JAXACLNN_INLINE Ints BytesAsInts(const void* x) {
   return (Ints)vmovl_s16((int16x4_t)BytesAsHalves(x));
 }
+JAXACLNN_INLINE Floats WidenInt4(Words x, Words places) {
+  return __builtin_convertvector((Ints)(x << (28 - places)) >> 28, Floats);
+}
 // Looks up the two upper bytes of each float; a place past the table gives zero.
-JAXACLNN_INLINE Floats WidenE2m1(Words codes) {
+JAXACLNN_INLINE Floats WidenE2m1(Words x, Words places) {
   const Shorts bfloat16 = {0, 0x3F00, 0x3F80, 0x3FC0, 0x4000, 0x4040, 0x4080, 0x40C0};
   const uint8x16x2_t table = {(uint8x16_t)bfloat16, (uint8x16_t)(bfloat16 | 0x8000)};
-  return (Floats)vqtbl2q_u8(table, (uint8x16_t)((codes & 15) * 0x02020000 + 0x0100FFFF));
+  return (Floats)vqtbl2q_u8(table, (uint8x16_t)((x >> places & 15) * 0x02020000 + 0x0100FFFF));
 }
 JAXACLNN_INLINE Bytes LookUpBytes(Bytes table, Bytes x) {
   return (Bytes)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)x);

@@ -6,7 +6,7 @@
 //   Any                   whether a bit is set
 //   WidenFloat16, NarrowFloat16, and Widen, which pads 16 bits with zeros
 //   BytesAsHalves, BytesAsInts   read a signed byte for each lane
-//   WidenE2m1             the FP4 number in the lowest four bits of each lane
+//   WidenInt4, WidenE2m1  the number in the four bits of each lane that start at `places`
 //   LookUpBytes           for bytes below 16, those of a table that is repeated every 16
 //   kDotsPairs, DotPairs  adds the products of two bfloat16 in each lane, if one instruction does
 //   NarrowBfloat16        rounds the lanes of a and then those of b, if `kDotsPairs`

@@ -11,6 +11,7 @@ constexpr int kStreamedSteps = 16,
               kStreamedDepth = 4 * kStreamedSteps;  // of a slab that is streamed
 // After a run a tile's sums leave their registers, which narrow ones must before they overflow.
 constexpr int kRunSteps = kNarrowSums ? 16 : kSlabSteps, kRunDepth = 4 * kRunSteps;
+constexpr int kSweptRows = 2;               // so few take byte_sweeps.h
 constexpr int kPanelSums = 2 * kLineBytes;  // room for those of one row
 
 // One row's share of a slab, as the tiles take it.
@@ -81,6 +82,12 @@ struct ByteTile {
     }
   }
 
+  // For one row, whose weights go to `Add`.
+  JAXACLNN_INLINE ByteTile(const PackedRow* row, Ints start) : x(row), weights(nullptr), first(0) {
+    JAXACLNN_UNROLL
+    for (Ints& sum : sums[0]) sum = start;
+  }
+
   JAXACLNN_INLINE void Multiply(int64_t step) {
     Bytes columns[kVectors];
     JAXACLNN_UNROLL
@@ -92,6 +99,10 @@ struct ByteTile {
         columns[v + 1] = weights[step * kStride + v + 1];
       }
     }
+    Add(step, columns);
+  }
+
+  JAXACLNN_INLINE void Add(int64_t step, const Bytes (&columns)[kVectors]) {
     JAXACLNN_UNROLL
     for (int r = 0; r < kRows; r++) {
       const Ints four = x[r].fours[first + step] + Ints{};
@@ -131,12 +142,25 @@ struct ByteTile {
     for (int r = 0; r < kRows; r++, target += pitch) {
       JAXACLNN_UNROLL
       for (int v = 0; v < kVectors; v++) {
-        Ints exact = sums[r][v];
+        Ints exact = WidenSums(sums[r][v]);
         if constexpr (kAdds) exact += Load<Ints>(panel_sums + r * kPanelSums + left + v * kLanes);
         const Floats earlier = is_first ? Floats{} : Load(target + v * kLanes);
         Store(target + v * kLanes,
               MultiplyAdd(__builtin_convertvector(exact, Floats), scales[v], earlier));
       }
+    }
+  }
+
+  // One or the other, for a tile that starts at `row`.
+  JAXACLNN_INLINE void Finish(const Scaling* scaling, int64_t row, int32_t* panel_sums,
+                              int64_t number, bool adds) const {
+    int32_t* own = panel_sums + row * kPanelSums;
+    if (!scaling) {
+      Write(own, number, adds);
+    } else if (adds) {
+      ScaleInto<true>(*scaling, row, own, number);
+    } else {
+      ScaleInto<false>(*scaling, row, own, number);
     }
   }
 
@@ -148,6 +172,10 @@ struct ByteTile {
 
 // Rows of x times panels that lie side by side.
 struct SlabProduct {
+  bool streams() const {
+    return steps == kStreamedSteps && rows > kSweptRows && rows <= kByteTileRows;
+  }
+
   const PackedRow* x;
   int64_t rows, steps;
   const char* lines;
@@ -158,7 +186,7 @@ struct SlabProduct {
   int64_t sums_pitch;
   bool adds;
   std::function<void(int64_t, int32_t*)> finished;  // if set, gets each panel's number and sums
-  // If set, tiles of many rows do without `finished`, and scale their wide sums as this says.
+  // If set, tiles scale their sums as this says, and `finished` gets none.
   std::function<void(int64_t, Scaling&)> scaling_of;
 };
 
@@ -178,7 +206,7 @@ template <Form kForm, int kRows>
 void MultiplyRows(const SlabProduct& slab, int64_t row, int32_t* sums, const Scaling* scaling,
                   Prefetcher& prefetcher, int64_t fetches) {
   using Tile = ByteTile<kForm, kRows>;
-  for (int64_t run = 0; run * kRunSteps < slab.steps; run++) {
+  for (int64_t run = 0, runs = CeilDiv(slab.steps, kRunSteps); run < runs; run++) {
     const int64_t steps = slab.steps - run * kRunSteps;
     const bool adds = slab.adds || run > 0;
     const PackedRow* x = slab.x + row;
@@ -192,14 +220,7 @@ void MultiplyRows(const SlabProduct& slab, int64_t row, int32_t* sums, const Sca
       } else {
         for (int step = 0; step < steps; step++) tile.Multiply(step);
       }
-      int32_t* own = sums + row * kPanelSums;
-      if (kNarrowSums || !scaling) {
-        tile.Write(own, number, adds);
-      } else if (adds) {
-        tile.template ScaleInto<true>(*scaling, row, own, number);
-      } else {
-        tile.template ScaleInto<false>(*scaling, row, own, number);
-      }
+      tile.Finish(run + 1 < runs ? nullptr : scaling, row, sums, number, adds);
     }
   }
 }
@@ -225,7 +246,7 @@ void MultiplySlab(const SlabProduct& slab, Prefetcher& prefetcher) {
       kByHeight[height - 1](slab, row, sums, slab.scaling_of ? &scaling : nullptr, prefetcher,
                             fetches);
     }
-    if (slab.finished && !slab.scaling_of) slab.finished(number, sums);
+    if (slab.finished) slab.finished(number, sums);
   }
 }
 
@@ -233,7 +254,7 @@ void MultiplySlab(const SlabProduct& slab, Prefetcher& prefetcher) {
 // among the products: making the next panel, and fetching from the second cache and from memory.
 template <Form kForm, int kRows>
 void StreamRows(const SlabProduct& slab, Prefetcher& prefetcher) {
-  using Tile = ByteTile<kForm, kRows, kRows <= 2 ? 4 : kByteTileVectors>;
+  using Tile = ByteTile<kForm, kRows>;
   constexpr int kMade = kStreamedSteps / Tile::kInPanel, kLines = 4 * kMade,
                 kFetches = kLines + CeilDiv(kLines, 8);
   const int64_t pitch = slab.pitch;
@@ -278,18 +299,16 @@ void StreamRows(const SlabProduct& slab, Prefetcher& prefetcher) {
 
 template <Form kForm>
 void StreamSlab(const SlabProduct& slab, Prefetcher& prefetcher) {
-  static constexpr decltype(&StreamRows<kForm, 1>) kByHeight[kByteTileRows] = {
-      StreamRows<kForm, 1>, StreamRows<kForm, 2>, StreamRows<kForm, 3>,
-      StreamRows<kForm, 4>, StreamRows<kForm, 5>, StreamRows<kForm, 6>};
-  kByHeight[slab.rows - 1](slab, prefetcher);
+  static constexpr decltype(&StreamRows<kForm, 3>) kByHeight[kByteTileRows - kSweptRows] = {
+      StreamRows<kForm, 3>, StreamRows<kForm, 4>, StreamRows<kForm, 5>, StreamRows<kForm, 6>};
+  kByHeight[slab.rows - kSweptRows - 1](slab, prefetcher);
 }
 
 inline void MultiplyBytes(const SlabProduct& slab, Prefetcher& prefetcher) {
   const Encoding& encoding = slab.encoding;
   constexpr Form kWhole = kNarrowSums ? Form::kNibbles : Form::kBytes;
   constexpr Form kWholeStreamed = kNarrowSums ? Form::kPaired : Form::kBytes;
-  if (slab.panels == 0) return;
-  if (slab.steps == kStreamedSteps && slab.rows <= kByteTileRows) {
+  if (slab.streams()) {
     (encoding.planes == 2 ? StreamSlab<Form::kPaired> : StreamSlab<kWholeStreamed>)(slab,
                                                                                     prefetcher);
   } else {

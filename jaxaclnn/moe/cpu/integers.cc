@@ -1,6 +1,6 @@
 // Products with rows of int8: exact sums for each scale group, scaled in the groups' order.
 
-#include "moe/cpu/byte_tiles.h"
+#include "moe/cpu/byte_sweeps.h"
 #include "moe/cpu/packed.h"
 #include "moe/cpu/results.h"
 
@@ -24,7 +24,8 @@ class IntegerWorker {
   // No slab spans two groups.
   Span SlabFrom(const Job& job, int64_t top) const {
     const int64_t end = std::min(RoundUp(top + 1, group_size_), problem_.depth);
-    return {top, std::min(top + (job.streams ? kStreamedDepth : kSlabDepth), end)};
+    const int64_t depth = job.streams && !Sweeps(job) ? kStreamedDepth : kSlabDepth;
+    return {top, std::min(top + depth, end)};
   }
 
   void Fetch(const Job& job, Span slab, Prefetcher& prefetcher) const {
@@ -33,6 +34,8 @@ class IntegerWorker {
     const int64_t group = slab.start / group_size_;
     if (slab.stop % group_size_ == 0)
       weights_.FetchScales(job.expert, {group, group + 1}, job.columns, prefetcher);
+    if (Sweeps(job))  // which fetch one another
+      slab.stop = std::min(slab.start + 4 * SweptSteps(Panels(job)), slab.stop);
     prefetcher.Add(weights_.RegionOf(job.expert, slab, job.columns));
   }
 
@@ -41,9 +44,9 @@ class IntegerWorker {
                ends_group = slab.stop % group_size_ == 0;
     const int64_t rows = PackRows(job, slab, starts_group),
                   first = weights_.ByteOf(job.columns.start);
-    const int64_t panels = CeilDiv(job.columns.size(), encoding_.columns);
-    // Sums outlive their panel only if a group has several slabs.
-    const int64_t sums_pitch = starts_group && ends_group ? 0 : rows * kPanelSums;
+    const int64_t panels = Panels(job);
+    // Sums outlive their panel only if a group has several slabs, or sweeps.
+    const int64_t sums_pitch = starts_group && ends_group && !Sweeps(job) ? 0 : rows * kPanelSums;
     auto multiply = [&](Span some, const char* lines, int64_t pitch) {
       SlabProduct product = {x_.data(),  rows,           CeilDiv(slab.size(), 4),
                              lines,      pitch,          some.size(),
@@ -61,13 +64,22 @@ class IntegerWorker {
         scaling.pitch = products.pitch;
         scaling.is_first = slab.start < group_size_;
       };
-      if (ends_group) product.finished = std::ref(add_group);
-      if (ends_group && !kNarrowSums && !weights_.offset && !bias_)
+      auto add_offsets = [&](int64_t number, int32_t*) {
+        AddOffsets(job, slab, (some.start + number) * encoding_.columns, products);
+      };
+      if (ends_group && (encoding_.splits_bytes() || bias_ || product.streams())) {
+        product.finished = std::ref(add_group);
+      } else if (ends_group) {
         product.scaling_of = std::ref(scaling_of);
-      MultiplyBytes(product, prefetcher);
+        if (weights_.offset) product.finished = std::ref(add_offsets);
+      }
+      (Sweeps(job) ? SweepBytes : MultiplyBytes)(product, prefetcher);
     };
-    const int64_t whole = slab.size() % 4 ? 0 : std::min(panels, (pitch_ - first) / kLineBytes);
-    multiply({0, whole}, weights_.Row(job.expert, slab.start) + first, pitch_);
+    // What a line holds past the last column does no harm, as long as it is in the array.
+    const int64_t room =
+        weights_.Row(problem_.experts.size(), 0) - weights_.Row(job.expert, slab.stop - 1) - first;
+    const int64_t whole = slab.size() % 4 ? 0 : std::min(panels, room / kLineBytes);
+    if (whole) multiply({0, whole}, weights_.Row(job.expert, slab.start) + first, pitch_);
     for (int64_t number = whole; number < panels; number++) {  // these would read past an edge
       alignas(kLineBytes) char padded[kSlabDepth * kLineBytes];
       const int64_t byte = first + number * kLineBytes,
@@ -83,6 +95,9 @@ class IntegerWorker {
   }
 
  private:
+  bool Sweeps(const Job& job) const { return job.rows.size() + bool(bias_) <= kSweptRows; }
+  int64_t Panels(const Job& job) const { return CeilDiv(job.columns.size(), encoding_.columns); }
+
   int64_t FirstScale(const Job& job, Span slab) const {
     return weights_.FirstScale(job.expert, slab.start / group_size_);
   }
@@ -106,17 +121,20 @@ class IntegerWorker {
   // of its sums.
   void ReadByColumn(const Array& array, int64_t first, int64_t column, float* target) const {
     const int64_t count = std::min<int64_t>(encoding_.columns, problem_.columns - column);
-    if (count == encoding_.columns && !encoding_.is_e2m1)
-      return ToPanelOrder(count, array.as<float>() + first + column, target);
-    alignas(kLineBytes) float padded[kPanelSums];
-    if (encoding_.is_e2m1) {
-      weights_.ReadScales(first + column, count, padded);
-      for (int64_t i = 0; i < count; i += kLanes) Store(padded + i, Load(padded + i) * 0.5f);
-    } else {
-      std::copy_n(array.as<float>() + first + column, count, padded);
+    const char* source = array.address(first + column);
+    float padded[kPanelSums];
+    if (count < encoding_.columns) {
+      std::memset(padded, 0, sizeof padded);
+      source = static_cast<char*>(std::memcpy(padded, source, count * array.element_bytes()));
     }
-    std::fill(padded + count, std::end(padded), 0.0f);
-    ToPanelOrder(encoding_.columns, padded, target);
+    if (!encoding_.is_e2m1)
+      return ToPanelOrder(encoding_.columns, reinterpret_cast<const float*>(source), target);
+    alignas(kLineBytes) char codes[kPanelSums];
+    ToPanelOrder(source, codes);
+    weights_.WithScaleCodes([&](auto read) JAXACLNN_INLINE_LAMBDA {
+      JAXACLNN_UNROLL
+      for (int i = 0; i < kPanelSums; i += kLanes) Store(target + i, read(codes + i) * 0.5f);
+    });
   }
 
   // Scales a panel's finished `sums`, which are negated, and adds them to the products.
@@ -154,7 +172,12 @@ class IntegerWorker {
         }
       }
     }
-    if (!weights_.offset) return;
+    if (weights_.offset) AddOffsets(job, slab, left, products);
+  }
+
+  void AddOffsets(const Job& job, Span slab, int64_t left, Products products) const {
+    const int64_t rows = job.rows.size(), columns = encoding_.columns;
+    alignas(kLineBytes) float factors[kPanelSums];
     ReadByColumn(weights_.offset, FirstScale(job, slab), job.columns.start + left, factors);
     for (int64_t row = 0; row < rows; row++) {
       const Floats x_sum = Splat(x_sums_[row]);

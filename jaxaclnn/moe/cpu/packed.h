@@ -18,8 +18,7 @@ struct Elements {
     Words words = Load<std::conditional_t<kLanes == 4, uint16_t, uint32_t>>(source) + Words{};
     if constexpr (kLanes > 8)
       words = lane < 8 ? words : Load<uint32_t>(static_cast<const char*>(source) + 4) + Words{};
-    if constexpr (!kIntegers) return WidenE2m1(words >> lane % 8 * 4);
-    return __builtin_convertvector((Ints)(words << (28 - lane % 8 * 4)) >> 28, Floats);
+    return kIntegers ? WidenInt4(words, lane % 8 * 4) : WidenE2m1(words, lane % 8 * 4);
   }
 
   // The real weights, but for a column's factor.
@@ -94,17 +93,21 @@ struct Packed {
     }
   }
 
+  // Calls `body` with what reads a vector of scales, if each is a byte.
+  template <class Body>
+  JAXACLNN_INLINE void WithScaleCodes(Body body) const {
+    if (scale_is_e4m3)
+      return body([](const char* codes) JAXACLNN_INLINE_LAMBDA { return ReadE4m3(codes); });
+    body([](const char* codes) JAXACLNN_INLINE_LAMBDA { return ReadE8m0(codes); });
+  }
+
   // As `ReadRow`.
   void ReadScales(int64_t first, int64_t count, float* target) const {
-    if (scale.type != Type::kByte) {
-      ReadRow(scale, first, count, target);
-    } else if (scale_is_e4m3) {
+    if (scale.type != Type::kByte) return void(ReadRow(scale, first, count, target));
+    WithScaleCodes([&](auto read) {
       ForEachVector<8>(scale.address(first), count,
-                       [&](int64_t i, const char* codes) { Store(target + i, ReadE4m3(codes)); });
-    } else {
-      ForEachVector<8>(scale.address(first), count,
-                       [&](int64_t i, const char* codes) { Store(target + i, ReadE8m0(codes)); });
-    }
+                       [&](int64_t i, const char* codes) { Store(target + i, read(codes)); });
+    });
   }
 
   // On a job's finished sums.

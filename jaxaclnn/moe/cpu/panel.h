@@ -74,29 +74,33 @@ JAXACLNN_INLINE void TouchStep(uintptr_t lines, int64_t pitch) {
   for (int i = 0; i < 4; i++) __builtin_prefetch(reinterpret_cast<const void*>(lines + i * pitch));
 }
 
-// Makes one step from four `lines`. If `kSplits`, each vector is followed by its other plane.
+// Makes a vector's width of one step from four `rows`. If `kSplits`, each of the four vectors is
+// followed by its other plane.
+template <bool kSplits, bool kE2m1>
+JAXACLNN_INLINE void MakePart(const char* rows, int64_t pitch, Bytes flip, Bytes* part) {
+  Bytes four[4], quarters[4];
+  JAXACLNN_UNROLL
+  for (int i = 0; i < 4; i++) four[i] = Load<Bytes>(rows + i * pitch) ^ (kE2m1 ? Bytes{} : flip);
+  Interleave(four, quarters);
+  JAXACLNN_UNROLL
+  for (int i = 0; i < 4; i++) {
+    if constexpr (kSplits) {
+      Bytes planes[2];
+      SplitNibbles(quarters[i], planes);
+      JAXACLNN_UNROLL
+      for (int p = 0; p < 2; p++) part[2 * i + p] = kE2m1 ? EncodeE2m1(planes[p]) : planes[p];
+    } else {
+      part[i] = quarters[i];
+    }
+  }
+}
+
 template <bool kSplits, bool kE2m1 = false>
 JAXACLNN_INLINE void MakeStep(const char* lines, int64_t pitch, Bytes flip, Bytes* step) {
   JAXACLNN_UNROLL
-  for (int part = 0; part < kLineBytes / kVectorBytes; part++) {
-    Bytes rows[4], quarters[4];
-    JAXACLNN_UNROLL
-    for (int i = 0; i < 4; i++)
-      rows[i] = Load<Bytes>(lines + i * pitch + part * kVectorBytes) ^ flip;
-    Interleave(rows, quarters);
-    JAXACLNN_UNROLL
-    for (int i = 0; i < 4; i++) {
-      if constexpr (kSplits) {
-        Bytes planes[2];
-        SplitNibbles(quarters[i], planes);
-        JAXACLNN_UNROLL
-        for (int p = 0; p < 2; p++)
-          step[2 * (4 * part + i) + p] = kE2m1 ? EncodeE2m1(planes[p]) : planes[p];
-      } else {
-        step[4 * part + i] = quarters[i];
-      }
-    }
-  }
+  for (int part = 0; part < kLineBytes / kVectorBytes; part++)
+    MakePart<kSplits, kE2m1>(lines + part * kVectorBytes, pitch, flip,
+                             step + (4 << kSplits) * part);
 }
 
 using FourFloats = float __attribute__((vector_size(16)));
@@ -110,6 +114,19 @@ JAXACLNN_INLINE void ForEachFourBytes(Body body) {
     body(quarter * kPlanes * kLanes + byte % kVectorBytes / 16 * 4, byte * kPlanes);
   }
 }
+
+// Within each eight lanes, the even ones and then the odd ones.
+struct ByPlane {
+  static constexpr int Source(int lane, int) { return lane / 8 * 8 + lane % 4 * 2 + lane % 8 / 4; }
+};
+
+// Half of the lanes of two vectors, sorted by their place in each eight.
+template <int kHalf>
+struct ByVector {
+  static constexpr int Source(int lane, int lanes) {
+    return lane % (lanes / 4) * 8 + kHalf * 4 + lane / (lanes / 4);
+  }
+};
 
 // Puts a number for each of a panel's `columns` into the order of its sums.
 inline void ToPanelOrder(int columns, const float* source, float* target) {
@@ -125,7 +142,19 @@ inline void ToPanelOrder(int columns, const float* source, float* target) {
   });
 }
 
-// And back, in place.
+// Likewise for a byte for each column of nibbles, in two moves that every processor has.
+JAXACLNN_INLINE void ToPanelOrder(const char* source, char* target) {
+  JAXACLNN_UNROLL
+  for (int i = 0; i < 2 * kLineBytes; i += 2 * kVectorBytes) {
+    const Bytes first = Load<Bytes>(source + i), second = Load<Bytes>(source + i + kVectorBytes);
+    const Words fours[2] = {(Words)Shuffle<ByPlane>(first, first),
+                            (Words)Shuffle<ByPlane>(second, second)};
+    Store(target + i, Shuffle<ByVector<0>>(fours[0], fours[1]));
+    Store(target + i + kVectorBytes, Shuffle<ByVector<1>>(fours[0], fours[1]));
+  }
+}
+
+// Puts a panel's sums back into the order of their columns, in place.
 inline void ToColumnOrder(int columns, float* values) {
   alignas(kLineBytes) float source[2 * kLineBytes];
   if (columns == kLineBytes) {
