@@ -70,7 +70,7 @@ def read_block(array: jax.Array, corner: Sequence[Any], sizes: Sequence[int]) ->
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _slice_as_bits(sizes: tuple[int, ...], array: jax.Array, starts: list[jax.Array]) -> jax.Array:
-    bits = lax.bitcast_convert_type(array, jnp.uint16)
+    bits = lax.bitcast_convert_type(array, jnp.dtype(f"uint{8 * array.itemsize}"))
     block = lax.dynamic_slice(bits, starts, sizes, allow_negative_indices=False)
     return lax.bitcast_convert_type(block, array.dtype)
 
@@ -88,7 +88,9 @@ def buffer_type(dtype: DTypeLike) -> DTypeLike:
 
 def _widened(dtype: DTypeLike) -> bool:
     """Whether XLA converts a whole array to read or write a slice of it, at every step."""
-    return not compat.SLICES_BFLOAT16 and dtype == jnp.bfloat16 and jax.default_backend() == "cpu"
+    is_fp8 = jnp.issubdtype(dtype, jnp.floating) and jnp.dtype(dtype).itemsize == 1
+    is_narrow = is_fp8 or (dtype == jnp.bfloat16 and not compat.SLICES_BFLOAT16)
+    return is_narrow and jax.default_backend() == "cpu"
 
 
 def for_each_span(

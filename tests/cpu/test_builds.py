@@ -26,6 +26,7 @@ from tests.attention import oracle as attention
 from tests.attention import pages
 from tests.attention.harness import expected, run
 from tests.moe import oracle as moe
+from tests.moe import test_formats as formats
 from tests.support import assert_close, assert_trees_close, f64
 
 pytestmark = pytest.mark.extended
@@ -153,16 +154,38 @@ def test_quantized_weights(on_driver, kind, groups, depth):
         assert_close(got, moe.finalize(x, real, sizes, index, 40, *factors))
 
 
-@pytest.mark.parametrize("kind", ["int4", "int8"])
+@pytest.mark.parametrize("kind", ["mxfp4", "nvfp4"])
+def test_fp4_with_int8_rows(on_driver, kind, rng):
+    weights, real = moe.draw_weights(rng, kind, (5, 160, rng.integers(130, 600)))
+    for sizes in random_groups(rng):
+        x = moe.draw_rows(rng, kind, (240, 160))
+        index, *factors = moe.draw_routing(rng, sizes, 240, 40)
+        got = jax.jit(finalize)(x, weights, *factors, sizes, index)
+        assert_close(got, moe.finalize(x, real, sizes, index, 40, *factors))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("kind", formats.FORMATS)
+def test_decoded_weights(on_driver, kind, dtype, rng):
+    drawn = formats.FORMATS[kind](rng, 8 * int(rng.integers(9, 24)))
+    formats.assert_both_passes("cpu", jnp.dtype(dtype), rng, *drawn)
+
+
+@pytest.mark.parametrize("kind", ["mxfp4", "nvfp4", "fp8"])
+def test_every_code(on_driver, kind):
+    formats.assert_every_code("cpu", np.float32, kind)
+
+
+@pytest.mark.parametrize("kind", ["int4", "int8", "mxfp4"])
 def test_the_largest_sums(on_driver, kind, rng):
     """On AVX2 they pass through 16 bits."""
-    weights, half = moe.draw_weights(rng, kind, (2, 512, 256))[0], 8 if kind == "int4" else 128
-    integers = np.broadcast_to(np.tile([-half, half - 1, 0, -1], 64), (2, 512, 256))
-    stored = moe.pack(integers) if kind == "int4" else integers.astype("i1")
+    weights, half = moe.draw_weights(rng, kind, (3, 512, 256))[0], 128 if kind == "int8" else 8
+    integers = np.broadcast_to(np.tile([-half, half - 1, 0, -1], 64), (3, 512, 256))
+    stored = integers.astype("i1") if kind == "int8" else moe.pack(integers)
     weights = type(weights)(stored, np.ones_like(weights.scale))
     x, ones = np.tile(np.int8([[-128], [127]]), (20, 512)), np.ones(40, "f4")
-    got = jax.jit(finalize)(x, weights, ones, ones, np.int32([4, 36]), np.arange(40))
-    np.testing.assert_array_equal(got, f64(x) @ integers[0])
+    got = jax.jit(finalize)(x, weights, ones, ones, np.int32([2, 4, 34]), np.arange(40))
+    np.testing.assert_array_equal(got, f64(x) @ (moe.E2M1[integers] if kind == "mxfp4" else integers)[0])
 
 
 @jax.jit

@@ -133,10 +133,7 @@ def assert_exact(got, values, scales):
     np.testing.assert_array_equal(np.where(tiny & (got == 0), want, got), want)
 
 
-@pytest.mark.optimized
-@each_backend_and_type(lambda dtype: dtype != "float16")
-@pytest.mark.parametrize("kind", ["mxfp4", "nvfp4", "fp8"])
-def test_every_code(backend, dtype, kind):
+def assert_every_code(backend, dtype, kind):
     weights, values, scales = every_code(kind)
     weights = jax.tree.map(lambda part: np.concatenate([part] * 2), weights)
     for rows_type in (dtype, np.int8)[: 1 + (kind != "fp8")]:
@@ -144,6 +141,13 @@ def test_every_code(backend, dtype, kind):
         out = grouped_matmul(x, weights, [1, 40], implementation=backend)
         for row in (0, 1, 40):
             assert_exact(out[row], values, scales)
+
+
+@pytest.mark.optimized
+@each_backend_and_type(lambda dtype: dtype != "float16")
+@pytest.mark.parametrize("kind", ["mxfp4", "nvfp4", "fp8"])
+def test_every_code(backend, dtype, kind):
+    assert_every_code(backend, dtype, kind)
 
 
 @pytest.mark.optimized

@@ -52,26 +52,15 @@ class Pool {
   const int64_t size;
 
  private:
-  // E5M2 is float16's upper byte. E4M3's bits, moved down by one, are a float16 of 1/256 the value.
+  // E5M2 is float16's upper byte.
   bool ReadFloat8(int64_t first, float* target) const {
-    using Quarters = uint8_t __attribute__((vector_size(kLanes)));
     Ints not_finite = {};
-    for (int64_t i = 0; i < size; i += kLanes) {
-      Quarters bytes = {};
-      if (i + kLanes <= size) {
-        bytes = Load<Quarters>(array.address(first + i));
-      } else {
-        std::memcpy(&bytes, array.address(first + i), size - i);
-      }
-      Halves bits = __builtin_convertvector(bytes, Halves) << 8;
-      if (mantissa_bits_ == 3) {
-        const Halves magnitude = bits & 0x7F00;
-        bits = (bits & 0x8000) | magnitude >> 1 | ((Halves)(magnitude == 0x7F00) & 0x7E00);
-      }
-      const Floats x = WidenFloat16(bits) * (mantissa_bits_ == 3 ? 256.0f : 1.0f);
+    ForEachVector<8>(array.address(first), size, [&](int64_t i, const char* bytes) {
+      const Floats x =
+          mantissa_bits_ == 3 ? ReadE4m3(bytes) : WidenFloat16(BytesAsHalves(bytes) << 8);
       Store(target + i, x);
       not_finite |= (Ints)(x - x);
-    }
+    });
     return !Any(not_finite);
   }
 

@@ -62,22 +62,29 @@ JAXACLNN_INLINE auto WithFormat(Type type, Body body) {
   return body(Format<Type::kFloat32>{});
 }
 
+// Calls `read(entry, address)` for each vector of `count` entries. The last is padded with zeros.
+template <int kBits, class Read>
+JAXACLNN_INLINE void ForEachVector(const char* source, int64_t count, Read read) {
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) read(i, source + uint64_t(i) * kBits / 8);
+  if (i < count) {
+    char rest[kLanes * kBits / 8] = {};
+    std::memcpy(rest, source + uint64_t(i) * kBits / 8, CeilDiv((count - i) * kBits, 8));
+    read(i, rest);
+  }
+}
+
 // Reads `count` elements from `first` on, then zeros up to a whole vector. Says if all are finite.
 JAXACLNN_INLINE bool ReadRow(const Array& array, int64_t first, int64_t count, float* target) {
   return WithFormat(array.type, [&](auto format) JAXACLNN_INLINE_LAMBDA {
     const char* source = array.as<char>() + first * format.kBytes;
     Ints not_finite = {};
-    auto keep = [&](int64_t i, Floats x) {
-      Store(target + i, x);
-      not_finite |= (Ints)(x - x);
-    };
-    int64_t i = 0;
-    for (; i + kLanes <= count; i += kLanes) keep(i, format.Read(source + i * format.kBytes));
-    if (i < count) {
-      char rest[kVectorBytes] = {};
-      std::memcpy(rest, source + i * format.kBytes, (count - i) * format.kBytes);
-      keep(i, format.Read(rest));
-    }
+    ForEachVector<8 * decltype(format)::kBytes>(
+        source, count, [&](int64_t i, const char* place) JAXACLNN_INLINE_LAMBDA {
+          const Floats x = format.Read(place);
+          Store(target + i, x);
+          not_finite |= (Ints)(x - x);
+        });
     return !Any(not_finite);
   });
 }

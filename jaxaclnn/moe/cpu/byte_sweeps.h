@@ -9,7 +9,10 @@
 namespace jaxaclnn {
 
 // The steps of a sweep over so many panels, whose lines share the first cache with the next one's.
-constexpr int64_t SweptSteps(int64_t panels) { return panels <= 12 ? 4 : panels <= 24 ? 2 : 1; }
+// FP4's groups are short enough to go in one, which spares their sums the way through memory.
+constexpr int64_t SweptSteps(bool is_e2m1, int64_t panels) {
+  return is_e2m1 ? kSlabSteps : panels <= 32 ? 2 : 1;
+}
 
 // What the sums over these steps start at.
 JAXACLNN_INLINE Ints StartOf(const PackedRow& x, Span steps, int zero) {
@@ -23,7 +26,7 @@ template <Form kForm, bool kE2m1 = false>
 void SweepSlab(const SlabProduct& slab, Prefetcher& next_slab) {
   constexpr bool kSplits = kForm == Form::kNibbles;
   using Tile = ByteTile<kForm, 1, 4 << kSplits>;
-  const int64_t pitch = slab.pitch, panels = slab.panels, most = SweptSteps(panels);
+  const int64_t pitch = slab.pitch, panels = slab.panels, most = SweptSteps(kE2m1, panels);
   const Bytes flip = Bytes{} + slab.encoding.flip;
   Prefetcher next_sweep;
   for (int64_t first = 0; first < slab.steps; first += most) {

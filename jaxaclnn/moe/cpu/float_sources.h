@@ -105,7 +105,7 @@ class DecodingSource {
         Hold(expert, group, columns);
         for (; row < std::min((group + 1) * weights_.group_size, rows.stop); row++) {
           float* own = target[row - rows.start];
-          ForEachVector<elements.kBits>(
+          ForEachVector<decltype(elements)::kBits>(
               weights_.Row(expert, row) + weights_.ByteOf(columns.start), columns.size(),
               [&](int64_t i, const char* place) JAXACLNN_INLINE_LAMBDA {
                 Store(own + i, elements.Decode(place, Load(scales + i), Load(offsets + i)));
@@ -142,7 +142,8 @@ class DecodingSource {
       return Elements::Decode(place, Load(scales + v * kLanes), Load(offsets + v * kLanes));
     }
     JAXACLNN_INLINE Floats ReadPair(const char* place, int64_t pitch, int v) const {
-      return RoundToPairs(Read(place, v), Read(place + pitch, v));
+      return Elements::DecodePair(place, pitch, Load(scales + v * kLanes),
+                                  Load(offsets + v * kLanes));
     }
 
     const float *scales, *offsets;

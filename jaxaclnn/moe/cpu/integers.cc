@@ -35,7 +35,7 @@ class IntegerWorker {
     if (slab.stop % group_size_ == 0)
       weights_.FetchScales(job.expert, {group, group + 1}, job.columns, prefetcher);
     if (Sweeps(job))  // which fetch one another
-      slab.stop = std::min(slab.start + 4 * SweptSteps(Panels(job)), slab.stop);
+      slab.stop = std::min(slab.start + 4 * SweptSteps(encoding_.is_e2m1, Panels(job)), slab.stop);
     prefetcher.Add(weights_.RegionOf(job.expert, slab, job.columns));
   }
 

@@ -6,6 +6,13 @@
 
 namespace jaxaclnn {
 
+// Of two riffled rows, one after the other, each column's pair.
+struct PairRiffled {
+  static constexpr int Source(int lane, int lanes) {
+    return lane % 2 * lanes / 2 + lane % (lanes / 2) / 2 * 2 + lane / (lanes / 2);
+  }
+};
+
 // `Read` gives a vector of elements.
 template <bool kNibbles, bool kIntegers>
 struct Elements {
@@ -18,12 +25,36 @@ struct Elements {
     Words words = Load<std::conditional_t<kLanes == 4, uint16_t, uint32_t>>(source) + Words{};
     if constexpr (kLanes > 8)
       words = lane < 8 ? words : Load<uint32_t>(static_cast<const char*>(source) + 4) + Words{};
-    return kIntegers ? WidenInt4(words, lane % 8 * 4) : WidenE2m1(words, lane % 8 * 4);
+    return WidenNibbles(words, lane % 8 * 4);
+  }
+
+  static JAXACLNN_INLINE Floats WidenNibbles(Words words, Words places) {
+    return kIntegers ? WidenInt4(words, places) : WidenE2m1(words, places);
+  }
+
+  static JAXACLNN_INLINE Floats Scaled(Floats elements, Floats scale, Floats offset) {
+    return kIntegers ? MultiplyAdd(elements, scale, offset) : elements * scale;
   }
 
   // The real weights, but for a column's factor.
   static JAXACLNN_INLINE Floats Decode(const void* source, Floats scale, Floats offset) {
-    return kIntegers ? MultiplyAdd(Read(source), scale, offset) : Read(source) * scale;
+    return Scaled(Read(source), scale, offset);
+  }
+
+  // Those of a row and the next, as `RoundToPairs` gives them.
+  static JAXACLNN_INLINE Floats DecodePair(const char* source, int64_t pitch, Floats scale,
+                                           Floats offset) {
+    if constexpr (kNibbles && kLanes == 16) {
+      // Two words reach the lanes soonest if they take turns, and pairing moves every lane anyway.
+      using Longs = uint64_t __attribute__((vector_size(kVectorBytes)));
+      auto riffled = [&](const char* words) JAXACLNN_INLINE_LAMBDA {
+        return Scaled(WidenNibbles((Words)(Load<uint64_t>(words) + Longs{}), LaneNumbers() / 2 * 4),
+                      Shuffle<Riffle>(scale, scale), Shuffle<Riffle>(offset, offset));
+      };
+      const Shorts both = NarrowBfloat16(riffled(source), riffled(source + pitch));
+      return (Floats)Shuffle<PairRiffled>(both, both);
+    }
+    return RoundToPairs(Decode(source, scale, offset), Decode(source + pitch, scale, offset));
   }
 };
 
@@ -31,18 +62,6 @@ struct Elements {
 JAXACLNN_INLINE Floats ReadE8m0(const void* source) {
   const Ints codes = BytesAsInts(source);
   return (Floats)(codes == -1 ? codes : (codes & 255) << 23);
-}
-
-// Calls `read(entry, address)` for each vector of `count` entries. The last is padded with zeros.
-template <int kBits, class Read>
-JAXACLNN_INLINE void ForEachVector(const char* source, int64_t count, Read read) {
-  int64_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) read(i, source + i * kBits / 8);
-  if (i < count) {
-    char rest[kLanes] = {};
-    std::memcpy(rest, source + i * kBits / 8, CeilDiv((count - i) * kBits, 8));
-    read(i, rest);
-  }
 }
 
 struct Packed {

@@ -1,4 +1,4 @@
-// AVX-512 for a processor that lacks it: SIMDe's portable intrinsics, and four that it has not.
+// AVX-512 for a processor that lacks it: SIMDe's portable intrinsics, and five that it has not.
 
 #pragma once
 
@@ -9,6 +9,8 @@
 #include <simde/x86/avx512/fmadd.h>
 #include <simde/x86/avx512/max.h>
 #include <simde/x86/avx512/min.h>
+#include <simde/x86/avx512/permutexvar.h>
+#include <simde/x86/avx512/shuffle.h>
 #include <simde/x86/avx512/test.h>
 
 template <class Result, class Half, class Source, class Function>
@@ -28,6 +30,8 @@ inline __attribute__((always_inline)) Result InHalves(Source x, Function functio
   InHalves<__m256i, __m256>(x, [](__m256 h) { return _mm256_cvtps_ph(h, mode); })
 #define _mm512_cvtepu16_epi32(x) \
   InHalves<__m512i, __m128i>(x, [](__m128i h) { return _mm256_cvtepu16_epi32(h); })
+#define _mm512_cvtepi8_epi32(x) \
+  InHalves<__m512i, long long>(x, [](long long h) { return _mm256_cvtepi8_epi32(__m128i{h}); })
 
 // Ties go to even and subnormals to zero. The second argument fills the low half.
 inline __attribute__((always_inline)) __m512i RoundBoth(__m512 high, __m512 low) {
@@ -52,4 +56,6 @@ inline __attribute__((always_inline)) __m512i RoundBoth(__m512 high, __m512 low)
 #define _mm512_fmadd_ps simde_mm512_fmadd_ps
 #define _mm512_max_ps simde_mm512_max_ps
 #define _mm512_min_ps simde_mm512_min_ps
+#define _mm512_permutexvar_ps simde_mm512_permutexvar_ps
+#define _mm512_shuffle_epi8 simde_mm512_shuffle_epi8
 #define _mm512_test_epi32_mask simde_mm512_test_epi32_mask
