@@ -84,7 +84,7 @@ class Traits(NamedTuple):
 
 def traits(backend):
     if isinstance(backend, TpuGroupedMatmulTiles):
-        return Traits(Sizes(139, 300, 1064), floats=("bfloat16",), decodes=())
+        return Traits(Sizes(139, 300, 1064), floats=("bfloat16",), decodes=("bfloat16",))
     if is_for_gpu(backend):
         return Traits(Sizes(69, 384, 296), floats=("bfloat16", "float16"), decodes=())
     if backend == "cpu":

@@ -24,7 +24,8 @@ def _refusal(chip: Chip, problem: Problem) -> str | None:
             return f"float rows and weights must both be bfloat16, not {types}"
         return tile_refusal(default_tiles(chip, problem), chip, problem)
     if not problem.multiplies_integers:
-        return "the kernel takes quantized weights only with int8 rows"
+        reason = _decoding_refusal(problem.x.dtype, problem.weights)
+        return reason or tile_refusal(default_tiles(chip, problem), chip, problem)
     k, groups = problem.weights.shape[1], problem.weights.groups
     if min(groups, groups_per_span(k // groups)) > MOST_UNROLLED_GROUPS:
         return (
@@ -34,9 +35,22 @@ def _refusal(chip: Chip, problem: Problem) -> str | None:
     return tile_refusal(default_tiles(chip, problem), chip, problem)
 
 
+def _decoding_refusal(rows_type: jnp.dtype, weights: Packed) -> str | None:
+    """Decoding keeps to operations that the TPU's compiler is known to take."""
+    if rows_type not in (jnp.bfloat16, jnp.int8):
+        return f"float rows that meet quantized weights must be bfloat16, not {rows_type}"
+    if weights.scale.dtype == jnp.float16:
+        return "the kernel cannot read float16 scales; cast them to float32, which is exact"
+    if weights.groups > 1 and weights.group_size % 8:
+        return (
+            f"scale groups of {weights.group_size} rows; with float rows the kernel takes groups "
+            "of a multiple of 8 rows, or one of any size"
+        )
+    return None
+
+
 def _default_refusal(chip: Chip, problem: Problem) -> str | None:
-    is_quantized = isinstance(problem.weights, Packed)
-    return None if is_quantized else hardware.uncompiled_on_tpu(chip)
+    return None if problem.multiplies_integers else hardware.uncompiled_on_tpu(chip)
 
 
 def _weight_gradient() -> WeightGradient:

@@ -68,8 +68,7 @@ def _kernel(
 ) -> None:
     step, last = pl.program_id(1), pl.num_programs(1) - 1
     expert = visits.expert[step]
-    is_first = (step == 0) | (visits.expert[jnp.maximum(step - 1, 0)] != expert)
-    pl.when(is_first)(lambda: clear(total))
+    pl.when(visits.begins_expert(step))(lambda: clear(total))
 
     def add(tile: pl.Slice, owned: jax.Array) -> None:
         def own(rows: Any) -> jax.Array:

@@ -7,7 +7,7 @@ its index changes, so each packed weight leaves HBM once.
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -21,8 +21,9 @@ from jaxaclnn.dispatch.chips import LANES
 from jaxaclnn.moe.combine import sum_rows
 from jaxaclnn.moe.packed import Packed
 from jaxaclnn.moe.problem import Problem
-from jaxaclnn.moe.tpu.product import Expert, product
-from jaxaclnn.moe.tpu.tiles import COLUMNS, ROW_UNIT, TpuGroupedMatmulTiles, vmem_bytes
+from jaxaclnn.moe.tpu.decoder import Decoder
+from jaxaclnn.moe.tpu.product import Expert, float_dot, integer_product
+from jaxaclnn.moe.tpu.tiles import COLUMNS, ROW_UNIT, TpuGroupedMatmulTiles, decodes, vmem_bytes
 from jaxaclnn.moe.xla.tiles import ACCELERATOR_COMBINE_ROWS
 from jaxaclnn.pallas.tpu import launch
 
@@ -35,12 +36,27 @@ class Visits(NamedTuple):
     start: Any
     stop: Any
 
+    def begins_expert(self, step: jax.Array) -> jax.Array:
+        return (step == 0) | (self.expert[jnp.maximum(step - 1, 0)] != self.expert[step])
+
 
 class Rows(NamedTuple):
     """What is fetched by block of rows."""
 
     x: Any
     factors: Any  # [m, 2]: each row's factor, and 1 if the row is kept
+
+
+TileProduct: TypeAlias = Callable[[pl.Slice], jax.Array]  # float32 [rows of the tile, columns]
+
+
+class Weights(NamedTuple):
+    """How weights of one kind are fetched and multiplied."""
+
+    operands: Any
+    specs: Any
+    scratch: Any
+    begin_visit: Callable[..., TileProduct]  # takes the visits, the step, x, operands and scratch
 
 
 def forward(problem: Problem, tiles: TpuGroupedMatmulTiles) -> jax.Array:
@@ -81,14 +97,6 @@ def _call(problem: Problem, tiles: TpuGroupedMatmulTiles) -> jax.Array:
     def by_rows(width: int) -> pl.BlockSpec:
         return pl.BlockSpec((tiles.block_rows, width), lambda j, i, plan, _: (plan.block[i], 0))
 
-    def by_expert(array: jax.Array) -> pl.BlockSpec:
-        if array.ndim == 2:  # the bias, whose rows lie eight to a tile
-            return pl.BlockSpec((8, COLUMNS), lambda j, i, plan, _: (plan.expert[i] // 8, j))
-        if problem.transposed:
-            return pl.BlockSpec((None, COLUMNS, k), lambda j, i, plan, _: (plan.expert[i], j, 0))
-        shape = None, array.shape[1], LANES if array.dtype == jnp.int32 else COLUMNS
-        return pl.BlockSpec(shape, lambda j, i, plan, _: (plan.expert[i], 0, j))
-
     body: Callable[..., None]
     steps: Any
     if combine is None:
@@ -104,54 +112,84 @@ def _call(problem: Problem, tiles: TpuGroupedMatmulTiles) -> jax.Array:
 
     if tiles.interpret and varying_axes(steps):  # the interpreter cannot type such a grid
         steps = len(visits.block)
-    expert = _expert_operands(problem)
+    weights = _decoded(problem, tiles) if decodes(problem) else _as_stored(problem, tiles)
     return launch(
-        functools.partial(body, tiles, problem.transposed),
+        functools.partial(body, tiles, weights.begin_visit),
         [visits, scalars],
-        [_row_operands(problem), expert],
+        [_row_operands(problem), weights.operands],
         name="grouped_matmul",
         out_shape=jax.ShapeDtypeStruct((out_rows, n), jnp.float32),
         grid=(ceil_div(n, COLUMNS), steps),
         semantics=("parallel", "arbitrary"),
-        in_specs=[Rows(by_rows(k), by_rows(2)), jax.tree.map(by_expert, expert)],
+        in_specs=[Rows(by_rows(k), by_rows(2)), weights.specs],
         out_specs=out_spec,
-        scratch_shapes=scratch,
+        scratch_shapes=[weights.scratch, *scratch],
         vmem_limit_bytes=vmem_bytes(problem, tiles),
         interpret=tiles.interpret,
     )
 
 
-def _expert_operands(problem: Problem) -> Expert:
-    weights = problem.weights
-    if not isinstance(weights, Packed):
-        return Expert(weights, None, None, None)
-    matrix = weights.elements
-    return Expert(matrix, weights.scale, weights.offset, problem.bias)
+def _as_stored(problem: Problem, tiles: TpuGroupedMatmulTiles) -> Weights:
+    """Float weights, or integers that meet int8 rows."""
+    k, weights = problem.x.shape[1], problem.weights
+
+    def by_expert(array: jax.Array) -> pl.BlockSpec:
+        if array.ndim == 2:  # the bias, whose rows lie eight to a tile
+            return pl.BlockSpec((8, COLUMNS), lambda j, i, plan, _: (plan.expert[i] // 8, j))
+        if problem.transposed:
+            return pl.BlockSpec((None, COLUMNS, k), lambda j, i, plan, _: (plan.expert[i], j, 0))
+        shape = None, array.shape[1], LANES if array.dtype == jnp.int32 else COLUMNS
+        return pl.BlockSpec(shape, lambda j, i, plan, _: (plan.expert[i], 0, j))
+
+    def begin_visit(visits: Visits, step: Any, x: Any, expert: Expert, _: None) -> TileProduct:
+        if expert.scale is None:
+            return lambda tile: float_dot(x[tile, :], expert.matrix[...], problem.transposed)
+        own = _with_own_bias(expert, visits.expert[step])
+        return lambda tile: integer_product(x, tile, own, tiles)
+
+    if isinstance(weights, Packed):
+        expert = Expert(weights.elements, weights.scale, weights.offset, problem.bias)
+    else:
+        expert = Expert(weights, None, None, None)
+    return Weights(expert, jax.tree.map(by_expert, expert), None, begin_visit)
+
+
+def _decoded(problem: Problem, tiles: TpuGroupedMatmulTiles) -> Weights:
+    assert isinstance(problem.weights, Packed)
+    decoder = Decoder(problem.weights, problem.transposed, tiles.depth)
+
+    def begin_visit(visits: Visits, step: Any, x: Any, expert: Packed, widened: Any) -> TileProduct:
+        pl.when(visits.begins_expert(step))(lambda: decoder.widen(expert, widened))
+        return functools.partial(decoder.product, x, expert, widened, pl.program_id(0))
+
+    return Weights(decoder.operands(), decoder.specs(), decoder.scratch(), begin_visit)
 
 
 def _row_operands(problem: Problem) -> Rows:
     kept, combine = jnp.ones(len(problem.x), jnp.float32), problem.combine
     if combine is not None:
         kept = combine.kept().astype(jnp.float32)
-    return Rows(problem.x, jnp.stack([problem.row_factors(), kept], 1))
+    x = problem.x.astype(jnp.bfloat16) if decodes(problem) else problem.x
+    return Rows(x, jnp.stack([problem.row_factors(), kept], 1))
 
 
 def _store_rows(
     tiles: TpuGroupedMatmulTiles,
-    transposed: bool,
+    begin_visit: Callable[..., TileProduct],
     visits: Visits,
     routed_rows_ref: Any,
     rows: Rows,
-    expert: Expert,
+    expert: Any,
     out_ref: Any,
+    expert_scratch: Any,
 ) -> None:
     step = pl.program_id(1)
-    own = _with_own_bias(expert, visits.expert[step])
+    product = begin_visit(visits, step, rows.x, expert, expert_scratch)
     holds_padding = (visits.block[step] + 1) * tiles.block_rows > routed_rows_ref[0]
     pl.when(holds_padding & (visits.start[step] == 0))(lambda: clear(out_ref))
 
     def store(tile: pl.Slice, owned: jax.Array) -> None:
-        values, _ = _scaled_product(tiles, transposed, tile, rows, own)
+        values, _ = _scaled_product(product, tile, rows)
         pltpu.store(out_ref.at[tile], values, mask=jnp.broadcast_to(owned, values.shape))
 
     for_each_tile(tiles, visits, store)
@@ -159,12 +197,13 @@ def _store_rows(
 
 def _add_rows(
     tiles: TpuGroupedMatmulTiles,
-    transposed: bool,
+    begin_visit: Callable[..., TileProduct],
     visits: Visits,
     tokens_ref: Any,
     rows: Rows,
-    expert: Expert,
+    expert: Any,
     out_ref: Any,
+    expert_scratch: Any,
     terms_ref: Any,
     first_term_ref: Any,
 ) -> None:
@@ -174,7 +213,7 @@ def _add_rows(
     leaves free only if both are in one stretch of code without branches.
     """
     step = pl.program_id(1)
-    own = _with_own_bias(expert, visits.expert[step])
+    product = begin_visit(visits, step, rows.x, expert, expert_scratch)
     block_start = visits.block[step] * tiles.block_rows
 
     def add_terms(unroll: bool) -> None:
@@ -192,7 +231,7 @@ def _add_rows(
 
     def multiply(tile: pl.Slice, owned: jax.Array) -> None:
         add_terms(unroll=True)
-        values, kept = _scaled_product(tiles, transposed, tile, rows, own)
+        values, kept = _scaled_product(product, tile, rows)
         terms_ref[...] = jnp.where(owned & kept, values, 0)
         first_term_ref[0] = block_start + tile.start
 
@@ -223,17 +262,11 @@ def _with_own_bias(expert: Expert, number: jax.Array) -> Expert:
 
 
 def _scaled_product(
-    tiles: TpuGroupedMatmulTiles, transposed: bool, tile: pl.Slice, rows: Rows, expert: Expert
+    product: TileProduct, tile: pl.Slice, rows: Rows
 ) -> tuple[jax.Array, jax.Array]:
     """The tile's results, and which of its rows the combine keeps."""
     factors = rows.factors[tile, :]
-    if expert.scale is None:
-        axes = ((1,), (1 if transposed else 0,)), ((), ())
-        operands = rows.x[tile, :], expert.matrix[...]
-        values = lax.dot_general(*operands, axes, preferred_element_type=jnp.float32)
-    else:
-        values = product(rows.x, tile, expert, tiles)
-    return values * factors[:, :1], factors[:, 1:] > 0
+    return product(tile) * factors[:, :1], factors[:, 1:] > 0
 
 
 def clear(ref: Any) -> None:

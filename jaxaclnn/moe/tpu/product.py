@@ -1,4 +1,4 @@
-"""A tile of rows times one expert's block of columns, both in VMEM."""
+"""A tile of rows times one expert's block of columns, both in VMEM, with nothing to decode."""
 
 import functools
 import operator
@@ -30,13 +30,20 @@ class Expert(NamedTuple):
     bias: Any  # [1, columns] or None
 
 
-def product(x_ref: Any, rows: pl.Slice, expert: Expert, tiles: TpuGroupedMatmulTiles) -> jax.Array:
+def float_dot(x: jax.Array, matrix: jax.Array, transposed: bool) -> jax.Array:
+    axes = ((1,), (1 if transposed else 0,)), ((), ())
+    return lax.dot_general(x, matrix, axes, lax.Precision.DEFAULT, jnp.float32)
+
+
+def integer_product(
+    x_ref: Any, rows: pl.Slice, expert: Expert, tiles: TpuGroupedMatmulTiles
+) -> jax.Array:
     """float32 [rows, columns]."""
     k, groups = x_ref.shape[1], expert.scale.shape[0]
     size, depth = k // groups, tiles.depth
 
     def operands(start: Any, length: int) -> tuple[jax.Array, jax.Array]:
-        span = pl.ds(start if isinstance(start, int) else pl.multiple_of(start, LANES), length)
+        span = aligned_span(start, length)
         x = x_ref[rows, span]
         if expert.bias is not None:  # x - 8 does not fit int8, so rows of eights join the dot
             x = jnp.concatenate([x, jnp.full((ROW_UNIT, length), 8, jnp.int8)])
@@ -59,26 +66,26 @@ def product(x_ref: Any, rows: pl.Slice, expert: Expert, tiles: TpuGroupedMatmulT
     def long_group(group: Any, _: int) -> jax.Array:
         def slab(start: Any, length: int) -> list[jax.Array]:
             x, stored = operands(group * size + start, length)
-            return sums(x, _columns(stored))
+            return sums(x, integer_columns(stored))
 
-        return scaled(group, *_sum_over_steps(slab, size, depth))
+        return scaled(group, *sum_over_steps(slab, size, depth))
 
     def short_groups(first: Any, count: int) -> jax.Array:
         x, stored = operands(first * size, count * size)
-        w = _columns(stored)
+        w = integer_columns(stored)
         parts = (sums(*_isolate(x, w, i * size, (i + 1) * size)) for i in range(count))
         return functools.reduce(operator.add, (scaled(first + i, *p) for i, p in enumerate(parts)))
 
     if groups == 1 or (size >= depth and size % LANES == 0):
-        total = _sum_over_steps(long_group, groups, 1)
+        total = sum_over_steps(long_group, groups, 1)
     else:
         unit = groups_per_span(size)
         step = unit * max(min(depth // size, MOST_UNROLLED_GROUPS) // unit, 1)
-        total = _sum_over_steps(short_groups, groups, step)
+        total = sum_over_steps(short_groups, groups, step)
     return total if expert.bias is None else total + expert.bias
 
 
-def _columns(stored: jax.Array) -> jax.Array:
+def integer_columns(stored: jax.Array) -> jax.Array:
     """A slab of weights as int8 [columns, k].
 
     Narrow types are packed along sublanes, so the nibbles of transposed words are the columns in
@@ -108,7 +115,12 @@ def _isolate(x: jax.Array, w: jax.Array, start: int, stop: int) -> tuple[jax.Arr
     return pltpu.bitcast(jnp.where((lane >= start) & (lane < stop), words, 0), jnp.int8), w
 
 
-def _sum_over_steps(term: Callable[[Any, int], Any], total: int, step: int) -> Any:
+def aligned_span(start: Any, length: int) -> Any:
+    """For a `start` that is a multiple of 128."""
+    return pl.ds(start if isinstance(start, int) else pl.multiple_of(start, LANES), length)
+
+
+def sum_over_steps(term: Callable[[Any, int], Any], total: int, step: int) -> Any:
     """Sums `term(start, length)` over `total`, in whole steps and then the rest."""
     whole, rest = divmod(total, step)
     if total <= step:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from jaxaclnn.core import arguments
 from jaxaclnn.core.numerics import ceil_div, round_up
@@ -13,6 +14,7 @@ from jaxaclnn.moe.problem import Combine, Problem
 ROW_UNIT = 32  # the rows of one vector register of int8
 COLUMNS = 8 * LANES  # the int4 columns of one register of words
 MOST_UNROLLED_GROUPS = 16
+_DECODED_DEPTH = 1024  # a step then decodes as many elements as one of the MX kernel does
 _SMEM_WORDS = 240_000  # of the 2^18 that there are
 
 
@@ -21,7 +23,8 @@ class TpuGroupedMatmulTiles:
     """Tile sizes for the grouped matmul's TPU kernel; pass one as `implementation=`.
 
     A tile is always 1024 columns wide, which is one vector register of packed words. Float weights
-    go into one dot, so `depth` and `dot_depth` do not count for them.
+    go into one dot, so `depth` and `dot_depth` do not count for them. Weights that are decoded to
+    bfloat16 take one dot for each `depth`, or for each 1024 in the gradient of the rows.
 
     Attributes:
         rows: the rows multiplied at once, a multiple of 32.
@@ -62,6 +65,8 @@ def default_tiles(chip: Chip, problem: Problem) -> TpuGroupedMatmulTiles:
     rows = min(balanced, round_up(2 * m // max(experts, 1) + 1, ROW_UNIT))
     block_rows = max(min(8 * rows, round_up(m, ROW_UNIT)), rows)
     fastest = TpuGroupedMatmulTiles(rows, block_rows, dot_depth=dot_depth)
+    if decodes(problem):
+        fastest = replace(fastest, depth=_DECODED_DEPTH)
     shorter = replace(fastest, block_rows=rows)
     unfused = [replace(tiles, fuse_combine=False) for tiles in (fastest, shorter)]
     options = (fastest, shorter, *unfused)
@@ -88,6 +93,8 @@ def vmem_bytes(problem: Problem, tiles: TpuGroupedMatmulTiles) -> int:
     if not isinstance(weights, Packed):  # a third copy of the operands, for the one dot
         operands = 2 * k * (COLUMNS + tiles.block_rows) + 4 * LANES * tiles.block_rows
         return 3 * operands + 2 * out + 24 * tiles.rows * COLUMNS + 2**21
+    if decodes(problem):
+        return _decoding_bytes(weights, problem.transposed, tiles) + 2 * out
     groups = weights.groups
     matrix = k * COLUMNS // (2 if weights.has_nibbles else 1)
     scales = (2 * round_up(groups, 8) + 8) * COLUMNS * 4
@@ -99,9 +106,48 @@ def vmem_bytes(problem: Problem, tiles: TpuGroupedMatmulTiles) -> int:
     return 2 * (matrix + scales + rows + out) + spills
 
 
+def _decoding_bytes(weights: Packed, transposed: bool, tiles: TpuGroupedMatmulTiles) -> int:
+    """All but the result."""
+    block = decoded_block(weights, transposed)
+    matrix = block.rows * block.columns // (2 if weights.has_nibbles else 1)
+    # Two buffers, the float32 copy, and that again for what widening spills.
+    scales = 4 * 4 * round_up(block.groups, ROW_UNIT) * block.columns
+    extras = scales if weights.offset is not None else 2 * 8 * COLUMNS * 4  # or the factors
+    rows = tiles.block_rows * (2 * (block.columns if transposed else block.rows) + 4 * LANES)
+    # The compiler may keep a step's elements, scales and offsets in float32, and every cast.
+    step = 20 * (COLUMNS if transposed else min(block.rows, tiles.depth))
+    return 2 * (matrix + rows) + scales + extras + (step + 24 * tiles.rows) * COLUMNS + 2**21
+
+
 def gradient_vmem_bytes(tiles: TpuGroupedMatmulTiles) -> int:
     """Likewise for the weight gradient, whose blocks are at most 1024 by 1024."""
     return (16 * COLUMNS + 8 * tiles.block_rows + 24 * tiles.rows) * COLUMNS + 2**21
+
+
+def decodes(problem: Problem) -> bool:
+    """Whether the weights are decoded to bfloat16 before the dot."""
+    return isinstance(problem.weights, Packed) and not problem.multiplies_integers
+
+
+class DecodedBlock(NamedTuple):
+    """What is fetched of one expert. It may reach past the matrix, so that steps are whole."""
+
+    rows: int
+    columns: int
+    groups: int  # the rows of scales
+    has_every_group: bool  # or only those of its own rows
+
+
+def decoded_block(weights: Packed, transposed: bool) -> DecodedBlock:
+    _, k, n = weights.shape
+    # Narrow types are packed along sublanes, and bytes are widened in whole registers.
+    every_group = round_up(weights.groups, ROW_UNIT if weights.scale.dtype.itemsize == 1 else 1)
+    if not transposed:
+        return DecodedBlock(round_up(k, LANES), COLUMNS, every_group, True)
+    # Part of the scales can be fetched only in multiples of 8 rows.
+    is_cut = k > COLUMNS and COLUMNS % (8 * weights.group_size) == 0
+    groups = COLUMNS // weights.group_size if is_cut else every_group
+    return DecodedBlock(COLUMNS, round_up(n, COLUMNS), groups, not is_cut)
 
 
 def groups_per_span(size: int) -> int:
