@@ -30,7 +30,13 @@ from jaxaclnn.layers.experts import disaggregated_expert_layer, expert_layer
 from jaxaclnn.layers.storage import from_arrays, to_arrays
 from jaxaclnn.moe.ampere.tiles import AmpereGroupedMatmulTiles
 from jaxaclnn.moe.api import grouped_matmul, grouped_matmul_finalize_routing
-from jaxaclnn.moe.checkpoints import from_awq, from_compressed_tensors, from_gptq, from_vllm_ascend
+from jaxaclnn.moe.checkpoints.api import (
+    from_awq,
+    from_checkpoint,
+    from_compressed_tensors,
+    from_gptq,
+    from_vllm_ascend,
+)
 from jaxaclnn.moe.hopper.tiles import GpuGroupedMatmulTiles
 from jaxaclnn.moe.quantizers import (
     quantize_fp8,
@@ -84,6 +90,7 @@ __all__ = [
     "flax_attention",
     "from_arrays",
     "from_awq",
+    "from_checkpoint",
     "from_compressed_tensors",
     "from_gptq",
     "from_vllm_ascend",

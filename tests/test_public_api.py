@@ -41,7 +41,8 @@ def described(name, value):
         yield name if inspect.ismodule(value) else f"{name} = {value!r}"
         return
     yield name + signature(value)
-    for member in sorted(vars(value)) if inspect.isclass(value) else ():
+    ours = [x for x in getattr(value, "__mro__", ()) if x.__module__.startswith("jaxaclnn")]
+    for member in sorted({member for kind in ours for member in vars(kind)}):
         attribute = getattr(value, member, None)
         if isinstance(attribute, property):
             yield f"{name}.{member}"

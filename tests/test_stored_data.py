@@ -25,6 +25,7 @@ from jaxaclnn import (
     mx_matmul_add,
     to_arrays,
 )
+from tests.moe.stored_forms import STORED_FORMS
 from tests.mx import oracle
 from tests.support import assert_close, assert_same_bits, f64, refused, stack
 
@@ -96,3 +97,19 @@ def test_plain_arrays_keep_their_keys_and_need_no_target(name, kind, keys):
             from_arrays(spoiled)
     with pytest.raises(AclnnError, match=r"tree\['up'\]"):
         to_arrays({"up": jax.tree.map(np.float32, x)})
+
+
+@pytest.mark.parametrize(
+    ("form", "keys"),
+    [
+        ("mxfp4", "Fp4Weights.packed Fp4Weights.scale_float8_e8m0fnu"),
+        ("nvfp4", "Fp4Weights.factor Fp4Weights.packed Fp4Weights.scale_float8_e4m3fn"),
+        ("nvfp4_divisor", "Fp4Weights.divisor Fp4Weights.packed Fp4Weights.scale_float8_e4m3fn"),
+        ("fp8", "Fp8Weights.scale Fp8Weights.values_float8_e4m3fn"),
+        ("fp8_float16", "Fp8Weights.scale Fp8Weights.values_float8_e4m3fn"),
+        ("fp8_bfloat16", "Fp8Weights.scale_bfloat16 Fp8Weights.values_float8_e4m3fn"),
+        ("fp8_e8m0", "Fp8Weights.scale_float8_e8m0fnu Fp8Weights.values_float8_e4m3fn"),
+    ],
+)
+def test_the_keys_of_fp4_and_fp8_weights(form, keys, rng):
+    assert sorted(to_arrays(STORED_FORMS[form](rng, (1, 32, 8))[0])) == keys.split()

@@ -15,19 +15,31 @@ from jax import lax
 
 from jaxaclnn.core import arguments
 from jaxaclnn.errors import invalid
-from jaxaclnn.moe.weights import Int4Weights, Int8Weights, QuantizedWeights, checked_stack
+from jaxaclnn.moe.weights import (
+    NEUTRAL,
+    Fp4Weights,
+    Fp8Weights,
+    Int4Weights,
+    Int8Weights,
+    QuantizedWeights,
+    checked_stack,
+)
 from jaxaclnn.mx import format as mx
 
-_PREFIXES = ("Int4Weights.", "Int8Weights.", "MXArray.")
+_WEIGHTS = Int4Weights, Int8Weights, Fp4Weights, Fp8Weights
+_PREFIXES = tuple(f"{kind.__name__}." for kind in (*_WEIGHTS, mx.MXArray))
+# Not every library holds these types, so they go as their bits, with the type in the key.
+_BITS = {"float8_e4m3fn": jnp.uint8, "float8_e8m0fnu": jnp.uint8, "bfloat16": jnp.uint16}
 _MX_ELEMENTS = re.compile(r"MXArray\.(float8_e4m3fn|float8_e5m2)_axis_(-?\d+)")
 _MX_SCALES = "MXArray.scales"
 
 
 def to_arrays(tree: Any) -> Any:
-    """Replaces each `Int4Weights`, `Int8Weights` and `MXArray` in a pytree with a dictionary.
+    """Replaces all quantized weights and each `MXArray` in a pytree with dictionaries.
 
-    Its values are int32, int8, uint8 or float32 arrays, which any checkpoint library can store,
-    and `from_arrays` needs nothing else to undo this. The rest of the tree stays as it is.
+    Their values have NumPy's own types, which any checkpoint library can store: FP8, E8M0 and
+    bfloat16 become their bits, with the type in the key. `from_arrays` needs nothing else to undo
+    this. The rest of the tree stays as it is.
 
     Examples:
         >>> sorted(jaxaclnn.to_arrays(jaxaclnn.quantize_int4(jnp.ones((1, 2, 8)))))
@@ -70,15 +82,36 @@ def _taken_apart(name: str, x: QuantizedWeights | mx.MXArray) -> dict[str, jax.A
         # As bits, since not every library holds FP8. A stack's axis stays that of its layers.
         key = f"MXArray.{elements.dtype}_axis_{x.axis}"
         return {key: mx.bits_of(elements), _MX_SCALES: mx.scale_codes(name, x.scales)}
-    parts = vars(checked_stack(name, x)).items()
-    return {f"{type(x).__name__}.{field}": part for field, part in parts if part is not None}
+    arrays = {}
+    for field, part in vars(checked_stack(name, x)).items():
+        key = f"{type(x).__name__}.{field}"
+        if part is not None and (bits := _BITS.get(part.dtype.name)):
+            arrays[f"{key}_{part.dtype}"] = lax.bitcast_convert_type(part, bits)
+        elif part is not None:
+            arrays[key] = part
+    return arrays
+
+
+def _fields(name: str, kind: type, arrays: Mapping[Any, Any]) -> dict[str, Any] | None:
+    """None unless the keys are those of this `kind` of weights, each field's once."""
+    known = {field.name for field in dataclasses.fields(kind)}
+    fields = {}
+    for key, part in arrays.items():
+        owner, _, rest = str(key).partition(".")
+        field, _, dtype = rest.partition("_")
+        if owner != kind.__name__ or field not in known - set(fields) or dtype not in ("", *_BITS):
+            return None
+        if dtype:
+            bits = arguments.array(f"{name}.{field}", part, (_BITS[dtype],))
+            part = lax.bitcast_convert_type(bits, jnp.dtype(dtype))
+        fields[field] = part
+    return fields if known - set(NEUTRAL) <= set(fields) else None
 
 
 def _put_together(name: str, arrays: Mapping[Any, Any]) -> QuantizedWeights | mx.MXArray:
-    for kind in (Int4Weights, Int8Weights):
-        keys = [f"{kind.__name__}.{field.name}" for field in dataclasses.fields(kind)]
-        if set(arrays) in (set(keys), set(keys[:-1])):
-            return checked_stack(name, kind(*(arrays[key] for key in keys if key in arrays)))
+    for kind in _WEIGHTS:
+        if fields := _fields(name, kind, arrays):
+            return checked_stack(name, kind(**fields))
     others = [str(key) for key in arrays if key != _MX_SCALES]
     if len(arrays) == 2 and len(others) == 1 and (match := _MX_ELEMENTS.fullmatch(others[0])):
         bits = arguments.array(f"{name}.elements", arrays[match[0]], (jnp.uint8,))

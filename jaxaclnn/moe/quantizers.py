@@ -22,7 +22,7 @@ from jaxaclnn.moe.weights import (
     Int8Weights,
 )
 
-_LARGEST_E4M3 = 448
+_LARGEST_E4M3, _SMALLEST_E4M3 = 448, 2.0**-9
 FLOAT_ACTIVATIONS = (
     "keep the activations in floats, which any quantized weights take: pass float x to a grouped "
     "matmul, and quantize_activations=False, without send_int8, to an expert layer"
@@ -205,7 +205,9 @@ def _quantize_nvfp4(w: jax.Array) -> Fp4Weights:
     groups = _groups(w, NVFP4_GROUP)
     largest = _largest(jnp.abs(groups), 1)
     factor = finite_or(largest, 0).max(initial=0) / (e2m1.LARGEST * _LARGEST_E4M3)
-    scale = jnp.where(jnp.isnan(largest), jnp.nan, _to_e4m3(largest / e2m1.LARGEST, factor))
+    # A scale that rounded to zero would lose a small group whole.
+    step = jnp.maximum(largest / e2m1.LARGEST, _SMALLEST_E4M3 * factor)
+    scale = jnp.where(jnp.isnan(largest), jnp.nan, _to_e4m3(step, factor))
     # Or XLA may keep the precision that the cast drops.
     scale = lax.optimization_barrier(scale)
     steps = finite_or(groups / (scale.astype(jnp.float32) * factor), 0)

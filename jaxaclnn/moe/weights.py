@@ -19,7 +19,7 @@ from jaxaclnn.moe import int4
 from jaxaclnn.moe.packed import Packed, power_of_two_group
 
 MXFP4_GROUP, NVFP4_GROUP = 32, 16
-_NEUTRAL = {"offset": 0, "factor": 1, "divisor": 1}  # what an absent field stands for
+NEUTRAL = {"offset": 0, "factor": 1, "divisor": 1}  # what an absent field stands for
 
 
 class QuantizedWeights(KnownToFlax):
@@ -253,14 +253,19 @@ def described(weights: QuantizedWeights) -> Packed:
     return weights._described()
 
 
+def common_type(scales: Sequence[Any]) -> DTypeLike:
+    """Their own if they agree, or else float32, which holds every type of scale."""
+    return scales[0].dtype if len({x.dtype for x in scales}) == 1 else jnp.float32
+
+
 def _joined(field: str, parts: Sequence[QuantizedWeights]) -> jax.Array | None:
     given = [getattr(part, field) for part in parts]
     present = [x for x in given if x is not None]
     if not present:
         return None
-    dtype = present[0].dtype if len({x.dtype for x in present}) == 1 else jnp.float32
+    dtype = common_type(present)
     arrays = [
-        jnp.full((*present[0].shape[:-1], part.shape[-1]), _NEUTRAL[field], dtype)
+        jnp.full((*present[0].shape[:-1], part.shape[-1]), NEUTRAL[field], dtype)
         if x is None
         else x.astype(dtype)
         for x, part in zip(given, parts, strict=True)

@@ -1,4 +1,4 @@
-"""The converters, against packers written from each format's description."""
+"""The readers of single int4 formats, against packers written from each one's description."""
 
 import contextlib
 import functools
@@ -9,41 +9,8 @@ import pytest
 
 import jaxaclnn
 from jaxaclnn import Int4Weights, from_awq, from_compressed_tensors, from_gptq, from_vllm_ascend
-from tests.moe.oracle import pack
+from tests.moe.packers import draw_int4 as draw
 from tests.support import assert_close, f64, refused
-
-
-def per_row(by_group, k):
-    return np.repeat(f64(by_group), k // len(by_group), 0)
-
-
-def draw(rng, layout, k=48, n=16, groups=3):
-    """One expert's tensors as `layout` stores them, and its real weights [k, n]."""
-    u, z = rng.integers(0, 16, (k, n)), rng.integers(0, 16, (groups, n))
-    scale = (0.1 + rng.random((groups, n))).astype("f2")
-    if layout.startswith("compressed"):
-        tensors = {"weight_packed": pack(u.T), "weight_scale": scale.T, "weight_shape": [n, k]}
-        if layout == "compressed_asymmetric":
-            tensors["weight_zero_point"] = pack(z).T
-        else:
-            z[:] = 8
-    elif layout.startswith("gptq"):
-        zeros = pack(z) - np.int32(0x11111111 * (layout == "gptq"))
-        tensors = {"qweight": pack(u.T).T, "qzeros": zeros, "scales": scale}
-        tensors["g_idx"] = np.arange(k) // (k // groups)
-    elif layout == "awq":
-        order = (np.arange(n).reshape(-1, 8)[:, [0, 2, 4, 6, 1, 3, 5, 7]]).ravel()
-        tensors = {"qweight": pack(u[:, order]), "qzeros": pack(z[:, order]), "scales": scale}
-    else:
-        z[:], first = 8, rng.random((n, 1), "f4")
-        weight = pack(u - 8).view("i1").T if layout == "ascend_packed" else (u - 8).astype("i1").T
-        tensors = {"weight": weight, "weight_scale": first, "weight_scale_second": scale.T}
-        widened = ((u - 8) * per_row(first.T * scale, k)).astype(jnp.bfloat16).astype("f4")
-        parts = 8 * widened.T.reshape(n, 16, -1).sum(2)
-        tensors |= {"weight_offset": 0 * first, "scale_bias": parts}
-        scale = (first.T * scale).astype("f2")
-    return tensors, (u - per_row(z, k)) * per_row(scale, k)
-
 
 CONVERTERS = {
     "compressed": from_compressed_tensors,
@@ -57,9 +24,9 @@ CONVERTERS = {
 
 
 @pytest.mark.parametrize("layout", CONVERTERS)
-@pytest.mark.parametrize("groups", [1, 3])
-def test_real_weights_survive(layout, groups, rng):
-    experts, real = zip(*(draw(rng, layout, groups=groups) for _ in range(2)), strict=True)
+@pytest.mark.parametrize("size", [48, 16])
+def test_real_weights_survive(layout, size, rng):
+    experts, real = zip(*(draw(rng, layout, size=size) for _ in range(2)), strict=True)
     weights, x = CONVERTERS[layout](experts), rng.integers(-128, 128, (2, 48), "i1")
     assert_close(weights.dequantize(), real, 1e-7)
     assert (weights.offset is None) == layout.endswith(("compressed", "packed", "bytes"))
@@ -113,7 +80,7 @@ BYTES, FP8 = np.ones((8, 16), "u1"), np.ones((8, 2), jnp.float8_e4m3fn)
     ],
 )
 def test_other_formats_are_named(cause, tensors):
-    with pytest.raises(jaxaclnn.AclnnError, match=cause):
+    with pytest.raises(jaxaclnn.AclnnError, match=f"{cause}.*from_checkpoint"):
         from_compressed_tensors([tensors])
 
 
@@ -140,7 +107,6 @@ def test_joining_gate_and_up(rng):
         ("gptq", "experts", {"bias": np.ones(16)}),
         ("gptq", "qzeros", {"qzeros": np.ones((3, 4), "i4"), "qweight": np.ones((12, 16), "i4")}),
         ("awq", "qweight", {"qweight": np.ones((6, 16), "i4")}),
-        ("awq", "experts", {"qweight": np.ones((40, 2), "i4")}),
         ("compressed", "weight_packed", {"weight_packed": np.ones((16, 12), "i4")}),
         ("compressed", "weight_packed", {"weight_packed": np.ones((16, 6), "i2")}),
         ("compressed", "weight_scale", {"weight_scale": np.ones((2, 3))}),
@@ -156,12 +122,16 @@ def test_what_cannot_be_held_is_refused(layout, name, change, rng):
 
 
 def test_shapes_that_may_hide_a_short_last_group_need_the_group_size(rng):
-    tensors, real = draw(rng, "compressed", groups=2)  # 24 + 24, or 32 + 16
+    tensors, real = draw(rng, "compressed", size=24)  # 24 + 24, or 32 + 16
     with refused("group_size", 161001):
         from_compressed_tensors([tensors])
     with refused("group_size"):
-        from_compressed_tensors([tensors], group_size=32)
+        from_compressed_tensors([tensors], group_size=16)
     assert_close(from_compressed_tensors([tensors], group_size=24).dequantize(), [real])
+    tensors, real = draw(rng, "awq", k=40, size=16)
+    with refused("group_size", 161001):
+        from_awq([tensors])
+    assert_close(from_awq([tensors], group_size=16).dequantize(), [real], 0)
 
 
 def test_other_mistakes(rng):
@@ -169,5 +139,7 @@ def test_other_mistakes(rng):
     for experts in (tensors, [], [tensors, smaller]):
         with refused("experts"):
             from_awq(experts)
-    with refused("weight_shape", 161001):
+    with pytest.raises(jaxaclnn.AclnnError, match=r"got GPTQ or AWQ.*from_checkpoint"):
         from_compressed_tensors([tensors])
+    with refused("weight_shape", 161001):
+        from_compressed_tensors([draw(rng, "compressed")[0] | {"weight_shape": None}])

@@ -1,133 +1,236 @@
-"""Packing and the quantizers."""
+"""What the four types of quantized weights do alike."""
 
 import dataclasses
+import functools
+import io
+import pickle
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import safetensors.numpy
+from jax import P
 
 import jaxaclnn
-from jaxaclnn import Int4Weights, Int8Weights, quantize_int4, quantize_int8, quantize_int8_weights
-from tests.moe.oracle import pack
-from tests.support import assert_close, f64, refused
+from jaxaclnn import Fp4Weights, Fp8Weights, Int4Weights, Int8Weights, from_arrays, to_arrays
+from tests.moe import oracle
+from tests.moe.packers import E4M3, E8M0
+from tests.moe.stored_forms import STORED_FORMS
+from tests.support import assert_close, assert_same_bits, mesh, refused, stack
 
 pytestmark = pytest.mark.optimized
 
+K = 32
+each_format = pytest.mark.parametrize("draw", STORED_FORMS.values(), ids=STORED_FORMS)
 
-def test_the_bit_layout():
+
+def assert_same_weights(got, want):
+    assert jax.tree.structure(got) == jax.tree.structure(want)
+    assert_same_bits(got, want)
+
+
+def test_the_bit_layouts():
     words = np.array([[[0x7F1098E2, 0x80000000]]], np.uint32)
     weights = Int4Weights.from_packed(words, np.ones((1, 1, 16)))
     assert weights.unpack().ravel().tolist() == [2, -2, -8, -7, 0, 1, -1, 7] + [0] * 7 + [-8]
+    weights = Fp4Weights(np.full((1, K, 1), 0x7F1098E2, "i4"), np.ones((1, 1, 8), E8M0))
+    assert weights.dequantize()[0, 0].tolist() == [1, -4, -0.0, -0.5, 0, 0.5, -6, 6]
 
 
-@pytest.mark.parametrize("group_size", [None, 1, 16])
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-def test_no_weight_moves_by_more_than_half_a_step(group_size, dtype, rng):
-    w = rng.standard_normal((3, 48, 24)).astype(dtype)
-    w[0, :, 0], w[1] = 0, np.abs(w[1])
-    weights, size = quantize_int4(w, group_size=group_size), group_size or 48
-    step = np.repeat(f64(weights.scale), size, 1)
-    largest = np.repeat(np.abs(f64(w)).reshape(3, -1, size, 24).max(2), size, 1)
-    assert (np.abs(step) <= largest / 7 * 1.000001).all()
-    assert (np.abs(f64(weights.unpack()) * step - f64(w)) <= np.abs(step) * 0.50001).all()
-    np.testing.assert_array_equal(weights.packed, pack(weights.unpack()))
-    assert_close(weights.dequantize(), f64(weights.unpack()) * step)
-
-
-def test_weights_already_on_the_grid_survive():
-    grid = np.arange(-8, 8, dtype="f4")
-    w = np.stack([grid, -grid / 4, grid.clip(-7)], 1)[None]
-    np.testing.assert_array_equal(quantize_int4(w).dequantize(), w)
-
-
-@pytest.mark.parametrize("group_size", [None, 16])
-def test_int8_weights_move_by_at_most_half_a_step(group_size, rng):
-    w, size = rng.standard_normal((2, 48, 5), "f4"), group_size or 48
-    w[0, :, 0], w[1, 0, 1] = 0, np.inf
-    weights = quantize_int8_weights(w, group_size=group_size)
-    step = np.repeat(np.abs(f64(w)).reshape(2, -1, size, 5).max(2), size, 1) / 127
-    error, finite = np.abs(f64(weights.dequantize()) - w), np.isfinite(step)
-    assert (error <= step * 0.5001)[finite].all() and np.isnan(error[~finite]).all()
-    with refused("group_size"):
-        quantize_int8_weights(w, group_size=5)
-
-
-def test_activations(rng):
-    x = rng.standard_normal((5, 33)).astype("f4")
-    x[1] = 0
-    values, scale = quantize_int8(x)
-    assert values.dtype == np.int8
-    assert_close(scale, np.abs(x).max(1) / 127, 2**-23)
-    step = f64(scale)[:, None]
-    assert (np.abs(f64(values) * step - x) <= step * 0.5001).all()
-
-
-@pytest.mark.parametrize("bad", [np.nan, np.inf])
-def test_a_bad_number_spoils_only_its_own_scale(bad):
-    x = np.ones((4, 2), "f4")
-    x[1, 0] = bad
-    assert np.isnan(quantize_int8(x)[1]).tolist() == [False, True, False, False]
-    scale = quantize_int4(x[None], group_size=2).scale
-    assert np.isnan(scale).ravel().tolist() == [True, False, False, False]
-
-
-each_kind = pytest.mark.parametrize("kind", [Int4Weights, Int8Weights])
-
-
-def by_hand(kind, rng, leading, groups=2):
-    """Weights [*leading, 8, 8] with offsets, their integers and their real values."""
-    integers = rng.integers(-8, 8, (*leading, 8, 8), "i1")
-    scale, offset = rng.integers(1, 9, (2, *leading, groups, 8)).astype("f4")
-    real = integers * scale.repeat(8 // groups, -2) + offset.repeat(8 // groups, -2)
-    return kind(pack(integers) if kind is Int4Weights else integers, scale, offset), integers, real
-
-
-@each_kind
-@pytest.mark.parametrize(("leading", "groups"), [((3, 2), 1), ((3, 2), 2), ((), 2)])
-def test_leading_axes_are_kept(kind, leading, groups, rng):
-    weights, integers, real = by_hand(kind, rng, leading, groups)
-    assert weights.shape == real.shape
+@pytest.mark.parametrize("kind", [Int4Weights, Int8Weights])
+def test_unpack_gives_the_integers(kind, rng):
+    integers = rng.integers(-8, 8, (3, 2, 4, 8), "i1")
+    weights = kind(
+        oracle.pack(integers) if kind is Int4Weights else integers, np.ones((3, 2, 2, 8))
+    )
     np.testing.assert_array_equal(weights.unpack(), integers, strict=True)
-    np.testing.assert_array_equal(jax.jit(kind.dequantize)(weights), real, strict=True)
-    if kind is Int4Weights:
-        joined = jax.jit(lambda x: kind.concatenate([x, x]).dequantize())(weights)
-        np.testing.assert_array_equal(joined, np.concatenate([real, real], -1))
-    with refused("weights"):
-        jaxaclnn.grouped_matmul(np.ones((2, 8), "i1"), weights, [1, 1])
+    with refused(kind.__name__):
+        jax.tree.map(np.float32, weights).unpack()
 
 
-@each_kind
+@pytest.mark.parametrize(
+    ("quantize", "bits"),
+    [
+        (jaxaclnn.quantize_mxfp4, 4.25),
+        (jaxaclnn.quantize_nvfp4, 4.5),
+        (jaxaclnn.quantize_fp8, 8.25),
+        (functools.partial(jaxaclnn.quantize_int4, group_size=128), 4.25),
+        (functools.partial(jaxaclnn.quantize_int8_weights, group_size=128), 8.25),
+    ],
+)
+def test_bits_a_weight(quantize, bits):
+    w = jax.ShapeDtypeStruct((128, 2048, 768), jnp.bfloat16)
+    weights = jax.eval_shape(quantize, w)
+    assert weights.shape == w.shape
+    stored = sum(8 * x.size * x.dtype.itemsize for x in jax.tree.leaves(weights))
+    assert stored / w.size == bits + (32 / 2048 if quantize is jaxaclnn.quantize_nvfp4 else 0)
+
+
+@each_format
+@pytest.mark.parametrize(
+    "reshape",
+    [lambda x: x, lambda x: stack([x, x, x]), lambda x: jax.tree.map(lambda y: y[0], x)],
+    ids=["layer", "stack", "expert"],
+)
+def test_leading_axes_are_kept(draw, reshape, rng):
+    (first, left), (second, right) = (reshape(draw(rng, (2, K, n))) for n in (8, 16))
+    kind = type(first)
+    assert first.shape == left.shape
+    got = jax.jit(kind.dequantize)(first)
+    assert got.dtype == jnp.float32
+    assert_close(got, left, 2e-7)
+    joined = jax.jit(kind.concatenate)([first, second])
+    assert jax.tree.map(lambda x: x.dtype, joined) == jax.tree.map(lambda x: x.dtype, first)
+    assert_close(joined.dequantize(), np.concatenate([left, right], -1), 2e-7)
+    if len(first.shape) != 3:
+        with refused("weights"):
+            jaxaclnn.grouped_matmul(np.ones((2, K), "f4"), first, [1, 1])
+
+
+@each_format
+def test_scan_takes_one_layer_of_a_stack(draw, rng):
+    layers, real = stack([draw(rng, (2, K, 8)) for _ in range(3)])
+    x = rng.standard_normal((2, K), "f4")
+    multiply = functools.partial(jaxaclnn.grouped_matmul, implementation="xla")
+    got = jax.lax.map(lambda layer: multiply(x, layer, [1, 1]), layers)
+    assert_close(got, np.einsum("ek,lekn->len", x, real))
+
+
+@each_format
+@pytest.mark.parametrize("spec", [P("x"), P(None, None, "x")], ids=["experts", "columns"])
+def test_one_spec_splits_every_part(draw, spec, rng):
+    weights, real = draw(rng, (2, K, 16))
+    by_shard = jax.shard_map(
+        type(weights).dequantize, mesh=mesh(x=2), in_specs=spec, out_specs=spec
+    )
+    assert_close(jax.jit(by_shard)(weights), real, 2e-7)
+
+
+@pytest.mark.parametrize(
+    "names", [("int4", "int4_offsets"), ("nvfp4", "nvfp4_divisor"), ("fp8_e8m0", "fp8_bfloat16")]
+)
+def test_parts_that_differ_join_exactly(names, rng):
+    parts = [STORED_FORMS[name](rng, (2, K, 8))[0] for name in names]
+    want = np.concatenate([part.dequantize() for part in parts], -1)
+    np.testing.assert_array_equal(type(parts[0]).concatenate(parts).dequantize(), want)
+
+
+def test_joining_keeps_every_code():
+    codes = np.arange(256, dtype="u1").reshape(1, 1, 256)
+    half = Fp8Weights(codes.view(E4M3), codes.view(E8M0))
+    for joined, part in zip(
+        *map(jax.tree.leaves, (Fp8Weights.concatenate([half, half]), half)), strict=True
+    ):
+        np.testing.assert_array_equal(np.asarray(joined)[..., 256:].astype("f4"), part.astype("f4"))
+
+
+def test_parts_that_cannot_join_are_refused(rng):
+    def draw(name, *shape):
+        return STORED_FORMS[name](rng, shape)[0]
+
+    good = draw("mxfp4", 2, K, 8)
+    others = [("fp8", 2, K, 8), ("nvfp4", 2, K, 8), ("mxfp4", 1, K, 8), ("mxfp4", 2, K, 5)]
+    for parts in (good, [], *([draw(*other), good] for other in others)):
+        with refused("parts"):
+            Fp4Weights.concatenate(parts)
+    assert Fp4Weights.concatenate([good, draw("mxfp4", 2, K, 5)]).shape == (2, K, 13)
+
+
+def last_part_cut(x):
+    name = [name for name, part in vars(x).items() if part is not None][-1]
+    return dataclasses.replace(x, **{name: getattr(x, name)[..., :0]})
+
+
+@each_format
 @pytest.mark.parametrize(
     "spoil",
     [
-        lambda x: jax.tree.map(lambda leaf: leaf.astype("f4"), x),
-        lambda x: jax.tree.map(lambda leaf: leaf.astype("i4"), x),
+        lambda x: jax.tree.map(lambda leaf: leaf.astype(jnp.bfloat16), x),
+        lambda x: jax.tree.map(lambda leaf: leaf.astype("f4").astype("i4"), x),
         lambda x: jax.tree.map(lambda leaf: leaf.swapaxes(1, 2), x),
         lambda x: dataclasses.replace(x, scale=x.scale[:1]),
-        lambda x: dataclasses.replace(x, offset=x.offset[..., :1]),
+        lambda x: dataclasses.replace(x, scale=x.scale[:, :1].repeat(3, 1)),
+        last_part_cut,
     ],
-    ids=["floats", "integers", "transposed", "scale", "offset"],
+    ids=["floats", "integers", "transposed", "experts", "groups", "columns"],
 )
-def test_every_reader_refuses_parts_that_disagree(kind, spoil, rng):
-    good, x = by_hand(kind, rng, (2,))[0], np.ones((1, 8), "f4")
-    rows = x.astype("i1")
+def test_every_reader_refuses_parts_that_disagree(draw, spoil, rng):
+    good, x = draw(rng, (2, K, K))[0], np.ones((1, K), "f4")
+    kind = type(good)
     readers = [
-        (kind.__name__, kind.unpack),
         (kind.__name__, kind.dequantize),
-        ("weights", lambda w: jaxaclnn.grouped_matmul(rows, w, [1, 0])),
+        ("parts", lambda w: kind.concatenate([good, w])),
+        ("tree", to_arrays),
+        ("weights", lambda w: jaxaclnn.grouped_matmul(x, w, [1, 0])),
         ("up", lambda w: jaxaclnn.expert_layer(x, [[0]], [[1]], w, good)),
         ("up", lambda w: jaxaclnn.expert_layer(x, [[0]], [[1]], (good, w), good)),
         ("down", lambda w: jaxaclnn.expert_layer(x, [[0]], [[1]], (good, good), w)),
     ]
-    if kind is Int4Weights:
-        readers.append(("parts", lambda w: kind.concatenate([good, w])))
     for name, read in readers:
         with refused(name):
             read(spoil(good))
 
 
-def test_refusals():
+@each_format
+def test_a_cast_is_told_to_load_the_weights_again(draw, rng):
+    cast = jax.tree.map(lambda leaf: leaf.astype("f4"), draw(rng, (2, K, 8))[0])
+    assert cast.shape == (2, K, 8)
+    with pytest.raises(jaxaclnn.AclnnError, match="keep them out of the cast"):
+        cast.dequantize()
+
+
+def through_export(weights):
+    stored = jax.export.export(jax.jit(lambda x: x))(weights).serialize()
+    return jax.export.deserialize(stored).call(weights)
+
+
+def through_npz(weights):
+    file = io.BytesIO()
+    np.savez(file, **to_arrays(weights))
+    return from_arrays(dict(np.load(io.BytesIO(file.getvalue()))))
+
+
+def through_safetensors(weights):
+    stored = safetensors.numpy.save(jax.device_get(to_arrays(weights)))
+    return from_arrays(safetensors.numpy.load(stored))
+
+
+@each_format
+@pytest.mark.parametrize(
+    "through",
+    [
+        through_export,
+        through_npz,
+        through_safetensors,
+        pytest.param(lambda x: pickle.loads(pickle.dumps(x)), id="pickle"),
+    ],
+)
+def test_saving_and_loading_keep_every_bit(draw, through, rng):
+    layer = jax.device_put(draw(rng, (2, K, 8))[0])
+    for weights in (layer, stack([layer, layer])):
+        loaded = through(weights)
+        assert loaded.shape == weights.shape
+        assert_same_weights(loaded, weights)
+
+
+@each_format
+def test_arrays_that_to_arrays_did_not_write_are_refused(draw, rng):
+    arrays = jax.device_get(to_arrays(draw(rng, (2, K, 8))[0]))
+    scale = next(key for key in arrays if ".scale" in key)
+    without, plain = {x: arrays[x] for x in arrays if x != scale}, scale.partition("_")[0]
+    for spoiled in (
+        without,
+        arrays | {"bias": 1},
+        arrays | {f"{plain}_bfloat16" if scale == plain else plain: arrays[scale]},
+        without | {f"{plain}_float8_e5m2": arrays[scale]},
+        jax.tree.map(np.float32, arrays),
+    ):
+        with refused("tree"):
+            from_arrays(spoiled)
+
+
+def test_from_packed_refuses_what_does_not_fit():
     words = np.zeros((2, 6, 1), "i4")
     for name, arguments in [
         ("w", (words.astype("i1"), np.ones((2, 1, 8)))),
@@ -140,7 +243,3 @@ def test_refusals():
     ]:
         with refused(name):
             Int4Weights.from_packed(*arguments)
-    with refused("group_size"):
-        quantize_int4(np.ones((1, 6, 8)), group_size=4)
-    with refused("w"):
-        quantize_int4(np.ones((6, 8)))
