@@ -104,7 +104,7 @@ TEST_RUNNER = pytest pytest-xdist hypothesis flatbuffers
 TOOLS = ".[test,lint,docs,notebooks]"
 GPU_COMPILER = ".[gpu-compiler]" $(TEST_RUNNER)
 TORCH = ".[demo]" $(TEST_RUNNER) torch==2.13.0 transformers torchao flax
-TORCH += compressed-tensors gptqmodel==7.6.0 autoawq
+TORCH += compressed-tensors gptqmodel==7.6.0 autoawq nvidia-modelopt
 LLAMA = llama-cpp-python gguf safetensors ml_dtypes
 
 .venvs/demo/ready: PACKAGES = -e ".[demo]" "$(JAX)"

@@ -23,6 +23,7 @@ nav:
       - docs/attention.md
       - docs/serving.md
       - docs/grouped-matmul.md
+      - docs/weights.md
       - docs/mxfp8.md
       - docs/exchange.md
   - Models:

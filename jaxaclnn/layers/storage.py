@@ -95,7 +95,7 @@ def _taken_apart(name: str, x: QuantizedWeights | mx.MXArray) -> dict[str, jax.A
 def _fields(name: str, kind: type, arrays: Mapping[Any, Any]) -> dict[str, Any] | None:
     """None unless the keys are those of this `kind` of weights, each field's once."""
     known = {field.name for field in dataclasses.fields(kind)}
-    fields = {}
+    fields: dict[str, Any] = {}
     for key, part in arrays.items():
         owner, _, rest = str(key).partition(".")
         field, _, dtype = rest.partition("_")

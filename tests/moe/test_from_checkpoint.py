@@ -331,6 +331,7 @@ def test_tensors_that_are_unknown_or_do_not_fit_are_named(form, name, change, rn
         ("fp8_blocks", "weight_block_size", fp8()),
         ("gptq", "g_idx", gptq(desc_act=True)),
         ("compressed_int4", "g_idx", PACKED(ints(4, 16, actorder="group"))),
+        ("compressed_int8", "weight_zero_point", NAIVE(ints(8, 16, symmetric=False))),
         ("modelopt_nvfp4", "weight_scale_2", modelopt("NVFP4")),
         ("compressed_nvfp4", "weight_global_scale", compressed("nvfp4-pack-quantized")),
         ("fp8_tensor", "weight_scale", fp8()),

@@ -18,6 +18,7 @@ import jaxaclnn
 from benchmarks import moe_transformer
 from jaxaclnn import flax_attention, from_arrays, to_arrays
 from tests import manual
+from tests.moe.stored_forms import STORED_FORMS
 from tests.sharding import transformer
 from tests.sharding.meshes import grid
 from tests.support import assert_close, assert_same_bits, assert_trees_close, largest, refused
@@ -136,6 +137,20 @@ def test_flaxs_bytes_keep_what_the_target_lacks(saved_and_target):
     int4, int8 = saved["weights"]
     with refused("state"):
         serialization.from_bytes(int4, serialization.to_bytes(int8))
+
+
+@pytest.mark.parametrize("draw", STORED_FORMS.values(), ids=STORED_FORMS)
+def test_all_weights_go_through_flaxs_bytes_and_orbax(draw, rng, tmp_path):
+    saved, target = (jax.device_put(draw(rng, (2, 32, 8))[0]) for _ in range(2))
+    assert_same_tree(serialization.from_bytes(target, serialization.to_bytes(saved)), saved)
+    arrays = to_arrays(saved)
+    assert_same_tree(
+        from_arrays(serialization.msgpack_restore(serialization.to_bytes(arrays))), saved
+    )
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "saved", arrays)
+        checkpointer.wait_until_finished()
+        assert_same_tree(from_arrays(checkpointer.restore(tmp_path / "saved")), saved)
 
 
 def test_orbax_restores_plain_arrays_whole_or_raises(saved_and_target, tmp_path):

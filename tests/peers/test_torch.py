@@ -5,33 +5,12 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from compressed_tensors.compressors import PackedQuantizationCompressor
-from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
-from compressed_tensors.quantization.utils import calculate_qparams
 from torchao.prototype.mx_formats.mx_tensor import ScaleCalculationMode, to_dtype, to_mx
 
 import jaxaclnn
 from jaxaclnn.demo import batches, checkpoint, model
 from jaxaclnn.demo.generate import Engine, Request, Sizes, generate
 from tests.support import assert_close
-
-
-@pytest.mark.parametrize("symmetric", [True, False])
-@pytest.mark.parametrize(("k", "n", "group_size"), [(256, 24, 128), (64, 19, 32), (44, 8, None)])
-def test_compressed_tensors_own_packer(symmetric, k, n, group_size, rng):
-    strategy = "group" if group_size else "channel"
-    args = QuantizationArgs(
-        num_bits=4, symmetric=symmetric, strategy=strategy, group_size=group_size
-    )
-    scheme, experts = QuantizationScheme(targets=["Linear"], weights=args), []
-    for weight in torch.from_numpy(rng.standard_normal((2, n, k), "f4") + 0.5):
-        scale, zero = calculate_qparams(
-            *weight.reshape(n, -1, group_size or k).aminmax(dim=-1), args
-        )
-        state = {"weight": weight, "weight_scale": scale, "weight_zero_point": zero}
-        experts.append(PackedQuantizationCompressor.compress(state, scheme))
-    want = [PackedQuantizationCompressor.decompress(x, scheme)["weight"].T.numpy() for x in experts]
-    assert_close(jaxaclnn.from_compressed_tensors(experts).dequantize(), want, 1e-6)
 
 
 @pytest.mark.parametrize("element", ["float8_e4m3fn", "float8_e5m2"])

@@ -39,6 +39,7 @@ class Scheme(NamedTuple):
     bits: int
     block: Block | None = None  # None: a scale serves a whole column, or more
     in_activation_order: bool = False
+    has_zero_points: bool = False
 
 
 class Config(NamedTuple):
@@ -144,6 +145,7 @@ def _config_groups(settings: Settings) -> Iterator[Scheme]:
                 arguments.static_int("num_bits", weights.get("num_bits", 8), 1),
                 block or group_of(weights.get("group_size")),
                 _word(weights.get("actorder")) in ("group", "dynamic", "True"),
+                not weights.get("symmetric", True),
             )
 
 

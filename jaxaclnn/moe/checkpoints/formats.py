@@ -82,7 +82,11 @@ def _in_groups(matrix: integers.Integers, config: Config) -> Expert:
     # A byte may hold an integer of fewer bits.
     schemes = config.of("int", matrix.bits) or [x for x in config.schemes if x.element == "int"]
     block = matrix.block({x.block for x in schemes if x.block}, config.block_setting)
-    is_reordered = any(x.in_activation_order for x in schemes if x.block == block)
+    # A tensor that the caller left out would change the weights in silence.
+    fitting = [x for x in schemes if x.block == block] or schemes
+    is_reordered = any(x.in_activation_order for x in fitting)
     if is_reordered and block.rows < matrix.k and not matrix.group_size:
         raise missing("g_idx", f"that tensor in each expert, or {integers.ACTIVATION_ORDER}")
+    if matrix.zero is None and {x.has_zero_points for x in fitting} == {True}:
+        raise missing("weight_zero_point", "that tensor, since the configuration is not symmetric")
     return matrix.expert(block)

@@ -35,7 +35,7 @@ def block_of(grid: np.ndarray, k: int, n: int, stated: Collection[Block], settin
         for rows, columns in stated
         if grid.shape == (ceil_div(k, rows), ceil_div(n, columns))
     }
-    got = " and ".join(f"blocks of {rows} x {columns}" for rows, columns in sorted(stated))
+    got = " and ".join(f"{rows} along k by {columns} along n" for rows, columns in sorted(stated))
     advice = ": keep only these experts' part of the configuration" if fitting else ""
     require(len(fitting) == 1, setting, got, f"exactly one size that gives {found}{advice}")
     return fitting.pop()
