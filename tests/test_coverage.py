@@ -84,6 +84,12 @@ def grouped(kind="int4", group=None, offset=False, k=2048, n=7168):
     return functools.partial(finalize, x, weights, [4], [0, 1, 2, 3], num_rows=4)
 
 
+def decoded(quantize, rows=jnp.bfloat16):
+    shapes = jax.eval_shape(quantize, np.zeros((1, 256, 128), "f4"))
+    weights = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
+    return functools.partial(jaxaclnn.grouped_matmul, np.ones((4, 256), rows), weights, [4])
+
+
 def mx(dtype=jnp.float8_e4m3fn, k=64, n=128):
     sizes = n, n + 4096  # narrow and long, where Hopper's own kernel is its default
     operands = [
@@ -92,6 +98,8 @@ def mx(dtype=jnp.float8_e4m3fn, k=64, n=128):
     return functools.partial(jaxaclnn.mx_matmul_add, np.ones(sizes, "f4"), *operands)
 
 
+FP4 = jaxaclnn.quantize_mxfp4, jaxaclnn.quantize_nvfp4
+QUANTIZERS = *FP4, jaxaclnn.quantize_fp8, jaxaclnn.quantize_int4, jaxaclnn.quantize_int8_weights
 SLOPES, TABLE = np.ones(2, "f4"), np.ones((1, 1, 8, 8), "f4")
 CALLS = {
     "bfloat16": lambda: [native()],
@@ -131,13 +139,18 @@ CALLS = {
     "any page size": lambda: [paged(page_size=3)],
     "heads of 32 to 256, in steps of 32": lambda: [paged(size=x) for x in (32, 96, 256)],
     "any head size": lambda: [paged(size=x) for x in (59, 576)],
-    "int4 weights": lambda: [grouped()],
-    "int8 weights": lambda: [grouped("int8")],
+    "int4 weights, int8 rows": lambda: [grouped()],
+    "int8 weights, int8 rows": lambda: [grouped("int8")],
+    "FP4 weights, int8 rows": lambda: [decoded(x, np.int8) for x in FP4],
+    "any quantized weights, bfloat16 rows": lambda: map(decoded, QUANTIZERS),
+    "any quantized weights, float16 or float32 rows": lambda: [
+        decoded(x, rows) for x in QUANTIZERS for rows in ("f2", "f4")
+    ],
     "bfloat16 weights": lambda: [grouped("bfloat16")],
     "float16 weights": lambda: [grouped("float16")],
     "float32 weights": lambda: [grouped("float32")],
     "scale groups of 32, 64 or 128": lambda: [grouped(group=size) for size in (32, 64, 128)],
-    "scale groups of 16": lambda: [grouped(group=16)],
+    "integer scale groups of 16, int8 rows": lambda: [grouped(group=16)],
     "offsets": lambda: [grouped(offset=True)],
     "any k and n": lambda: [grouped(k=70, n=19)],
     "E4M3 and E5M2": lambda: [mx(), mx(jnp.float8_e5m2)],

@@ -71,8 +71,16 @@ def test_every_case_on_every_back_end(standin, capsys):
         ),
         **{
             (f"grouped matmul, {x}", "ascend"): "refused: CANN's operator takes int4 weights only"
-            for x in ("float32", "bfloat16", "float16")
+            for x in (
+                "float32",
+                "bfloat16",
+                "float16",
+                *(f"{x}, bfloat16 rows" for x in ("MXFP4", "NVFP4", "FP8")),
+            )
         },
+        ("grouped matmul, int4, bfloat16 rows", "ascend"): (
+            "refused: CANN's operator takes int8 activations only, not bfloat16"
+        ),
         ("exchange", "ascend"): "refused: attention_to_ffn has no 'ascend' back end",
         **{
             (

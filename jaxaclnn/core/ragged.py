@@ -70,6 +70,8 @@ def read_block(array: jax.Array, corner: Sequence[Any], sizes: Sequence[int]) ->
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _slice_as_bits(sizes: tuple[int, ...], array: jax.Array, starts: list[jax.Array]) -> jax.Array:
+    # Or XLA would move the cast out of a loop, and copy the whole array for it.
+    array, starts = lax.optimization_barrier((array, starts))
     bits = lax.bitcast_convert_type(array, jnp.dtype(f"uint{8 * array.itemsize}"))
     block = lax.dynamic_slice(bits, starts, sizes, allow_negative_indices=False)
     return lax.bitcast_convert_type(block, array.dtype)

@@ -22,7 +22,7 @@ class Packed:
     """
 
     element: Element = field(metadata=STATIC)
-    elements: jax.Array  # nibbles as int32 [e, k, ceil(n / 8)]; int8 or float8_e4m3fn [e, k, n]
+    elements: jax.Array  # nibbles as int32 [e, k, ceil(n / 8)]; int8, or E4M3 as uint8, [e, k, n]
     scale: jax.Array  # [e, G, n], in its stored type
     offset: jax.Array | None = None  # float32 [e, G, n]
     factor: jax.Array | None = None  # float32 [e, 1, n]
@@ -70,6 +70,8 @@ def decode(
 
     if element in ("int4", "e2m1"):
         elements = int4.unpack(elements)[..., : scale.shape[-1]]
+    elif element == "e4m3":
+        elements = elements.view(jnp.float8_e4m3fn)
     values = e2m1.values(elements) if element == "e2m1" else elements.astype(jnp.float32)
     real = values * for_each_row(scale)
     return real if offset is None else real + for_each_row(offset)

@@ -220,7 +220,7 @@ def _quantize_fp8(w: jax.Array, rows: int, columns: int) -> Fp8Weights:
     (k, n), whole = w.shape, padded_to(w, rows, columns)
     blocks = whole.reshape(len(whole) // rows, rows, whole.shape[1] // columns, columns)
     scale = _largest(jnp.abs(blocks), (1, 3)) / _LARGEST_E4M3
-    values = _to_e4m3(blocks, scale).reshape(whole.shape)[:k, :n]
+    values = _to_e4m3(blocks, scale).view(jnp.uint8).reshape(whole.shape)[:k, :n]
     return Fp8Weights(values, jnp.repeat(scale[:, 0, :, 0], columns, axis=1)[:, :n])
 
 

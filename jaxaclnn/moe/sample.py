@@ -28,7 +28,7 @@ XLA_TILES = GroupedMatmulTiles((64,), combine_rows=256)
 _FEW_ROWS = (1, 0, 2, 3, 4, 5, 6, 13)
 _EXPERTS = len(_FEW_ROWS) + 1
 _PADDING = 5
-_SPREADS = {"int4": 4, "int8": 64, "e2m1": 3, "e4m3": 16}  # of the elements that are drawn
+_SPREADS = {"int4": 4, "int8": 64, "e2m1": 3, "e4m3": 32}  # of the elements that are drawn
 
 
 def shrunk_depth(weights: Packed, tile: int) -> int:
@@ -60,8 +60,10 @@ def draw_weights(rng: np.random.Generator, weights: Packed) -> Packed:
             scale, (0.5 + uniform(rng, scale)) * (size / spread if factor is None else 1)
         )
         factor = filled(factor, (0.5 + uniform(rng, factor)) * size / spread)
-    elements, offset = random(rng, weights.elements, spread), random(rng, weights.offset, size / 4)
-    return Packed(weights.element, elements, scale, offset, factor)
+    elements = random(rng, weights.elements)
+    if weights.element == "e4m3":
+        elements &= 0xF7  # no NaN, and nothing above 256
+    return Packed(weights.element, elements, scale, random(rng, weights.offset, size / 4), factor)
 
 
 def _shrink(tile: TileSize, problem: Problem) -> tuple[Problem] | None:

@@ -198,10 +198,11 @@ class Fp4Weights(QuantizedWeights):
 class Fp8Weights(QuantizedWeights):
     """FP8 weights with their scales. Build with `from_checkpoint` or `quantize_fp8`.
 
-    The real weight is `values[e, t, j] * scale[e, g, j]`, where g is t's group of rows.
+    The real weight is `w[e, t, j] * scale[e, g, j]`, where g is t's group of rows.
 
     Attributes:
-        values: float8_e4m3fn [e, k, n].
+        values: uint8 [e, k, n], the bits of float8_e4m3fn. On a CPU, XLA would widen a whole array
+            of that type to take one layer from it.
         scale: [e, G, n] in float32, bfloat16, float16 or float8_e8m0fnu. Several groups each have
             the power of two of rows that cuts k into G, and the last may be short.
     """
@@ -210,7 +211,7 @@ class Fp8Weights(QuantizedWeights):
     scale: jax.Array
 
     def _checked(self, name: str) -> Self:
-        values = _elements(f"{name}.values", self.values, jnp.float8_e4m3fn)
+        values = _elements(f"{name}.values", self.values, jnp.uint8)
         scale = arguments.array(
             f"{name}.scale", self.scale, (*arguments.FLOATS, jnp.float8_e8m0fnu)
         )

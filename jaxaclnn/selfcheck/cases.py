@@ -54,6 +54,20 @@ def cases() -> list[Case]:
             Case(f"grouped matmul, {name}", functools.partial(_draw_floats, name), _floats, limit)
             for name, limit in (("float32", 1e-4), ("bfloat16", 2e-2), ("float16", 4e-3))
         ),
+        *(
+            Case(
+                f"grouped matmul, {name}, bfloat16 rows",
+                functools.partial(_draw_decoded, quantize),
+                _decoded,
+                2e-2,
+            )
+            for name, quantize in (
+                ("MXFP4", jaxaclnn.quantize_mxfp4),
+                ("NVFP4", jaxaclnn.quantize_nvfp4),
+                ("FP8", jaxaclnn.quantize_fp8),
+                ("int4", functools.partial(jaxaclnn.quantize_int4, group_size=32)),
+            )
+        ),
         # A hidden value that is nearly halfway between two integers may round either way.
         Case("expert layer, int4", _draw_layer, _layer, 1e-2),
         Case("MX matmul", _draw_mx, _mx, 1e-4),
@@ -155,11 +169,9 @@ def _layer(backend: str, *arrays: Any) -> tuple[Any, None]:
     return jaxaclnn.expert_layer(*arrays, implementation=backend), None
 
 
-def _draw_floats(dtype: str, rng: np.random.Generator) -> tuple[Any, ...]:
+def _draw_floats(dtype: str, rng: np.random.Generator, k: int = 72) -> tuple[Any, ...]:
     """One expert's rows fill a kernel's tile, and are more than two of its steps."""
-    x, weights = (
-        rng.standard_normal(s).astype(jnp.dtype(dtype)) for s in ((160, 72), (3, 72, 136))
-    )
+    x, weights = (rng.standard_normal(s).astype(jnp.dtype(dtype)) for s in ((160, k), (3, k, 136)))
     routing, d_out = _draw_routing(160, rng), rng.standard_normal((20, 136), np.float32)
     return *routing, x, weights, d_out
 
@@ -167,6 +179,17 @@ def _draw_floats(dtype: str, rng: np.random.Generator) -> tuple[Any, ...]:
 def _floats(backend: str, *arrays: Any) -> tuple[Any, Any]:
     *routing, x, weights, d_out = arrays
     out, pull_back = jax.vjp(functools.partial(_finalize, backend, *routing), x, weights)
+    return out, pull_back(d_out)
+
+
+def _draw_decoded(quantize: Callable[..., Any], rng: np.random.Generator) -> tuple[Any, ...]:
+    *routing, x, weights, d_out = _draw_floats("bfloat16", rng, k=288)
+    return *routing, x, jax.device_get(quantize(weights)), d_out
+
+
+def _decoded(backend: str, *arrays: Any) -> tuple[Any, Any]:
+    *routing, x, weights, d_out = arrays
+    out, pull_back = jax.vjp(lambda x: _finalize(backend, *routing, x, weights), x)
     return out, pull_back(d_out)
 
 

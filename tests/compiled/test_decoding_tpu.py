@@ -48,7 +48,7 @@ def weights_of(kind, scale_type, size, e, k, n):
         return kind(words, scale, offset=scale)
     if kind is Fp4Weights:
         return kind(words, scale, Shape((e, 1, n), "f4") if scale_type == E4M3 else None)
-    return kind(Shape((e, k, n), E4M3 if kind is Fp8Weights else "i1"), scale)
+    return kind(Shape((e, k, n), "u1" if kind is Fp8Weights else "i1"), scale)
 
 
 def both_passes(weights, m, implementation="pallas_tpu", combined=True):

@@ -12,7 +12,9 @@ from jaxaclnn.ffi.cpu.variants import VARIANTS, supported
 
 HERE = Path(__file__).parent
 TYPES = {"float16": 3, "bfloat16": 4, "float32": 5, "int32": 2, "uint32": 2}  # as in call.h
-TYPES |= dict.fromkeys(["bool", "int8", "uint8", "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu"], 1)
+TYPES |= dict.fromkeys(
+    ["bool", "int8", "uint8", "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu"], 1
+)
 
 
 class Build(NamedTuple):

@@ -185,7 +185,9 @@ def test_the_largest_sums(on_driver, kind, rng):
     weights = type(weights)(stored, np.ones_like(weights.scale))
     x, ones = np.tile(np.int8([[-128], [127]]), (20, 512)), np.ones(40, "f4")
     got = jax.jit(finalize)(x, weights, ones, ones, np.int32([2, 4, 34]), np.arange(40))
-    np.testing.assert_array_equal(got, f64(x) @ (moe.E2M1[integers] if kind == "mxfp4" else integers)[0])
+    np.testing.assert_array_equal(
+        got, f64(x) @ (moe.E2M1[integers] if kind == "mxfp4" else integers)[0]
+    )
 
 
 @jax.jit

@@ -94,6 +94,14 @@ def quantized(m, matrices):
     return lambda: jax.eval_shape(finalize, Shape((m, matrices.shape[1]), "i1"), matrices, *routing)
 
 
+def decoded(m, quantize, k, n, dtype=BF16):
+    def call(matrices):
+        multiply = lambda x: jaxaclnn.grouped_matmul(x, matrices, [1, 2, 3, m - 6])  # noqa: E731
+        return both_passes(multiply, Shape((m, k), dtype))()
+
+    return lambda: jax.eval_shape(call, jax.eval_shape(quantize, Shape((4, k, n), F32)))
+
+
 def float_layer(dtype, tokens):
     ids = np.zeros((tokens, 2), "i4")
     shapes = (tokens, 200), ids.shape, (4, 200, 144), (4, 72, 200)
@@ -159,6 +167,13 @@ CALLS = {
     "int4": (f"cpu {PALLAS}", lambda: quantized(16, weights(1024, 1536, group=128))),
     "int4 for many rows": (f"cpu {PALLAS}", lambda: quantized(200, weights(300, 77))),
     "int8": (f"cpu {PALLAS}", lambda: quantized(16, weights(640, 200, 8, 32, offset=True))),
+    "FP4 with int8 rows": (
+        f"cpu {PALLAS}",
+        lambda: quantized(16, jax.eval_shape(jaxaclnn.quantize_nvfp4, Shape((4, 528, 200), F32))),
+    ),
+    "MXFP4": (f"cpu {PALLAS}", lambda: decoded(16, jaxaclnn.quantize_mxfp4, 2880, 2880)),
+    "FP8": (f"cpu {PALLAS}", lambda: decoded(200, jaxaclnn.quantize_fp8, 1100, 200)),
+    "NVFP4 with float32 rows": ("cpu", lambda: decoded(16, jaxaclnn.quantize_nvfp4, 528, 77, F32)),
     "CANN's size": ("ascend", lambda: quantized(16, weights(2048, 7168))),
     "bfloat16 layer": (f"cpu {PALLAS}", lambda: float_layer(BF16, 8)),
     "float16 layer": ("cpu gpu ampere", lambda: float_layer(F16, 100)),

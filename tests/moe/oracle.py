@@ -34,7 +34,8 @@ def draw_fp8(rng, shape, size=128, scale_type="f4"):
     e, k, n = shape
     values = np.clip(60 * rng.standard_normal(shape), -448, 448).astype(jnp.float8_e4m3fn)
     scale = rng.uniform(0.004, 0.03, (e, -(-k // size), n)).astype(scale_type)
-    return Fp8Weights(values, scale), f64(values) * np.repeat(f64(scale), size, 1)[:, :k]
+    real = f64(values) * np.repeat(f64(scale), size, 1)[:, :k]
+    return Fp8Weights(values.view("u1"), scale), real
 
 
 def draw_weights(rng, kind, shape, groups=1, offset=False):

@@ -12,11 +12,15 @@ from jaxaclnn import (
     Fp8Weights,
     grouped_matmul,
     grouped_matmul_finalize_routing,
+    quantize_fp8,
+    quantize_int4,
+    quantize_mxfp4,
+    quantize_nvfp4,
 )
 from tests.backends import each
 from tests.moe import oracle
 from tests.moe.harness import BACKENDS, assert_both_matmuls, traits
-from tests.support import assert_close, beside_plain, f64
+from tests.support import assert_close, beside_plain, f64, refused
 
 SIZES = [5, 0, 41, 1, 2]  # few rows and many take different loops
 E4M3, E8M0 = jnp.float8_e4m3fn, jnp.float8_e8m0fnu
@@ -107,6 +111,39 @@ def test_fp4_with_int8_rows(backend, kind, rng):
     assert_both_matmuls(backend, rng, kind, SIZES, (52, 352, traits(backend).sizes.n))
 
 
+@pytest.mark.optimized
+@pytest.mark.parametrize("quantize", [quantize_mxfp4, quantize_nvfp4, quantize_fp8, quantize_int4])
+def test_xla_holds_no_expert_in_floats_and_copies_no_weights(quantize):
+    (e, k, n), shape = (256, 1024, 1024), jax.ShapeDtypeStruct
+
+    def both_passes(x, weights, sizes):
+        out, pull_back = jax.vjp(
+            lambda x: grouped_matmul(x, weights, sizes, implementation="xla"), x
+        )
+        return out, pull_back(out)
+
+    call = shape((8, k), "f4"), jax.eval_shape(quantize, shape((e, k, n), "f4")), shape((e,), "i4")
+    memory = jax.jit(both_passes).lower(*call).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 4 * k * n
+
+
+def test_fp8_weights_refuse_int8_rows():
+    with refused("x"):
+        grouped_matmul(np.ones((1, 8), "i1"), quantize_fp8(np.ones((1, 8, 8))), [1])
+
+
+@pytest.mark.parametrize(
+    ("quantize", "rows", "reason"),
+    [(quantize_mxfp4, "i1", "int4 weights only"), (quantize_int4, "f4", "int8 activations only")],
+)
+@pytest.mark.stand_in("ascend")
+@pytest.mark.sampled
+def test_ascend_refuses_with_the_reason(quantize, rows, reason, standin):
+    weights = quantize(np.ones((1, 192, 72)))
+    with pytest.raises(NotImplementedError, match=reason):
+        grouped_matmul(np.ones((1, 192), rows), weights, [1], implementation="ascend")
+
+
 def every_code(kind):
     """Weights with one pair of an element's code and a scale's in each column, and their values.
 
@@ -122,7 +159,7 @@ def every_code(kind):
     values = np.concatenate([every.view(E4M3), (1.5 * ones).astype(E4M3)])
     scales = np.concatenate([(ones / 4).astype(E8M0), every.view(E8M0)])
     elements = np.concatenate([values[None], np.zeros((31, 512), E4M3)])
-    return Fp8Weights(elements[None], scales[None, None]), f64(values), f64(scales)
+    return Fp8Weights(elements.view("u1")[None], scales[None, None]), f64(values), f64(scales)
 
 
 def assert_exact(got, values, scales):

@@ -132,8 +132,8 @@ def test_fp8_has_each_blocks_largest_at_448_and_the_nearest_elements(block_size,
     w = rng.standard_normal((2, 41, 13), "f4")
     weights = quantize_fp8(w, block_size=block_size)
     scale = largest_of_blocks(w, *(size or 41 for size in block_size)) / 448
-    assert_nearest(f64(weights.values), w / scale, FINITE_E4M3)
-    assert_close(weights.dequantize(), f64(weights.values) * scale, 1e-6)
+    assert_nearest(f64(weights.values.view(E4M3)), w / scale, FINITE_E4M3)
+    assert_close(weights.dequantize(), f64(weights.values.view(E4M3)) * scale, 1e-6)
 
 
 @each_quantizer

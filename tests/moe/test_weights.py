@@ -15,7 +15,7 @@ from jax import P
 import jaxaclnn
 from jaxaclnn import Fp4Weights, Fp8Weights, Int4Weights, Int8Weights, from_arrays, to_arrays
 from tests.moe import oracle
-from tests.moe.packers import E4M3, E8M0
+from tests.moe.packers import E8M0
 from tests.moe.stored_forms import STORED_FORMS
 from tests.support import assert_close, assert_same_bits, mesh, refused, stack
 
@@ -118,7 +118,7 @@ def test_parts_that_differ_join_exactly(names, rng):
 
 def test_joining_keeps_every_code():
     codes = np.arange(256, dtype="u1").reshape(1, 1, 256)
-    half = Fp8Weights(codes.view(E4M3), codes.view(E8M0))
+    half = Fp8Weights(codes, codes.view(E8M0))
     for joined, part in zip(
         *map(jax.tree.leaves, (Fp8Weights.concatenate([half, half]), half)), strict=True
     ):

@@ -16,6 +16,7 @@ from compressed_tensors.quantization.quant_scheme import preset_name_to_scheme
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
 import jaxaclnn
+from tests.moe.packers import E4M3
 from tests.peers.makers import assert_read_as, torch_weights
 from tests.support import assert_close, f64
 
@@ -163,6 +164,7 @@ def test_our_fp8_quantizer_rounds_alike(block_size, layout, rng):
     ours = jaxaclnn.quantize_fp8(weights.numpy().swapaxes(1, 2), block_size=block_size)
     np.testing.assert_allclose(ours.scale, theirs.scale, 2.0**-23)
     # XLA divides by way of an inverse, which may take a weight across a tie.
-    mine, other, scale = f64(ours.values), f64(theirs.values), f64(theirs.scale)
+    mine, other = (f64(x.values.view(E4M3)) for x in (ours, theirs))
+    scale = f64(theirs.scale)
     steps = f64(weights).swapaxes(1, 2) / scale.repeat(block_size[0] or 300, 1)[:, :300]
     np.testing.assert_allclose(((mine + other) / 2)[mine != other], steps[mine != other], 3e-7)

@@ -51,7 +51,7 @@ def fp8(tensors: Tensors, config: Config) -> Expert:
     size = k if block.rows == k else block.rows & -block.rows  # the power of two that divides it
     _require_symmetry(tensors)
     scale = grids.in_groups(grid, k, n, block, size)
-    return Expert(Fp8Weights, {"values": layouts.transposed(values), "scale": scale})
+    return Expert(Fp8Weights, {"values": layouts.transposed(values.view(np.uint8)), "scale": scale})
 
 
 def _fp8_scale(tensors: Tensors, name: str) -> np.ndarray:

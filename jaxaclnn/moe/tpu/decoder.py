@@ -42,7 +42,7 @@ class Decoder:
         self._native_e4m3 = chips.traced_for(weights).tpu.native_e4m3
 
     def operands(self) -> Packed:
-        return dataclasses.replace(self._weights, scale=formats.loadable(self._weights.scale))
+        return formats.loadable(self._weights)
 
     def specs(self) -> Any:
         block = self._block

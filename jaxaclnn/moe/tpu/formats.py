@@ -3,11 +3,13 @@
 Only operations that the TPU's compiler has taken in other kernels are used, which a test holds.
 """
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxaclnn.moe.packed import Element
+from jaxaclnn.moe.packed import Element, Packed
 from jaxaclnn.moe.tpu.product import integer_columns
 from jaxaclnn.pallas.tpu_fp8 import widen
 
@@ -28,9 +30,13 @@ def element_values(element: Element, stored: jax.Array, *, native_e4m3: bool) ->
     return _e2m1_values(integers) if element == "e2m1" else integers.astype(jnp.float32)
 
 
-def loadable(scale: jax.Array) -> jax.Array:
-    """The scales in a type that a kernel can read: E8M0 as its codes."""
-    return scale.view(jnp.uint8) if scale.dtype == jnp.float8_e8m0fnu else scale
+def loadable(weights: Packed) -> Packed:
+    """In the types that a kernel reads: E4M3 as floats, and E8M0 as its codes."""
+    if weights.element == "e4m3":
+        weights = replace(weights, elements=weights.elements.view(jnp.float8_e4m3fn))
+    if weights.scale.dtype == jnp.float8_e8m0fnu:
+        weights = replace(weights, scale=weights.scale.view(jnp.uint8))
+    return weights
 
 
 def scale_values(stored: jax.Array, *, native_e4m3: bool) -> jax.Array:
