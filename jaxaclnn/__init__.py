@@ -38,6 +38,7 @@ from jaxaclnn.moe.checkpoints.api import (
     from_vllm_ascend,
 )
 from jaxaclnn.moe.hopper.tiles import GpuGroupedMatmulTiles
+from jaxaclnn.moe.low_rank import LowRank
 from jaxaclnn.moe.quantizers import (
     quantize_fp8,
     quantize_int4,
@@ -73,6 +74,7 @@ __all__ = [
     "GroupedMatmulTiles",
     "Int4Weights",
     "Int8Weights",
+    "LowRank",
     "MXArray",
     "Routing",
     "TpuAttentionTiles",

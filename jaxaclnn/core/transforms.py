@@ -1,11 +1,13 @@
 """What the operators need to behave under `shard_map`, `vmap` and `grad`."""
 
 import functools
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_derivatives import custom_vjp_primal_tree_values
 from jax.typing import DTypeLike
 
 from jaxaclnn.core import compat
@@ -55,6 +57,30 @@ def _aborts_in_psum(x: Any) -> bool:
 def full(shape: tuple[int, ...], value: float, dtype: DTypeLike, *, like: Any) -> jax.Array:
     """A constant array that varies as `like` does, as the start of a loop's carry must."""
     return vary(jnp.full(shape, value, dtype), varying_axes(like))
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Perturbed:
+    """Marks an argument that is being differentiated, in a form that residuals can hold."""
+
+
+def values_and_marks(primals: Any) -> tuple[Any, Any]:
+    """Takes apart what a `custom_vjp` with `symbolic_zeros` gives to its forward rule.
+
+    The second tree has `Perturbed()` for each float array that is being differentiated, else None.
+    """
+
+    def mark(x: Any) -> Perturbed | None:
+        is_float = jnp.issubdtype(jax.typeof(x.value).dtype, jnp.floating)
+        return Perturbed() if x.perturbed and is_float else None
+
+    return custom_vjp_primal_tree_values(primals), jax.tree.map(mark, primals)
+
+
+def is_perturbed(marks: Any) -> bool:
+    """Whether any of a part of those marks is set."""
+    return bool(jax.tree.leaves(marks, is_leaf=lambda x: isinstance(x, Perturbed)))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -11,12 +11,13 @@ from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from jaxaclnn.core import compat, sharding
 from jaxaclnn.core.batching import Call, to_front
-from jaxaclnn.core.transforms import vary, varying_axes
+from jaxaclnn.core.transforms import is_perturbed, values_and_marks, vary, varying_axes
 from jaxaclnn.dispatch import automatic, chips
 from jaxaclnn.dispatch.explanation import remarked
 from jaxaclnn.dispatch.layouts import Layout, NamedAxes, Shard
@@ -140,30 +141,37 @@ def _mapped(layout: Layout, *arrays: jax.Array) -> list[jax.Array]:
         return sharding.on_each_shard(on_shard, arrays, tuple(inputs), results, axes)
 
 
-def _backward(layout: Layout, arrays: Sequence[jax.Array], cotangents: Any) -> tuple[list[Any]]:
-    floats = [i for i, x in enumerate(arrays) if jnp.issubdtype(x.dtype, jnp.floating)]
+def _forward(layout: Layout, primals: Any) -> Any:
+    arrays, marks = values_and_marks(primals)
+    return _bind(layout, arrays), (arrays, marks)
+
+
+def _backward(layout: Layout, residuals: Any, cotangents: Any) -> tuple[list[Any]]:
+    arrays, marks = residuals
+    moving = [i for i, mark in enumerate(marks) if is_perturbed(mark)]
+    cotangents = [ad.zeros_like_aval(x.aval) if type(x) is SymbolicZero else x for x in cotangents]
 
     def pull_back(shard: Shard, *own: jax.Array) -> Any:
         def function(*some: jax.Array) -> Any:
-            given = dict(zip(floats, some, strict=True))
+            given = dict(zip(moving, some, strict=True))
             return layout.function(shard, *(given.get(i, own[i]) for i in range(len(arrays))))
 
         with sharding.on_shard(True):
-            return jax.vjp(function, *(own[i] for i in floats))[1](list(own[len(arrays) :]))
+            return jax.vjp(function, *(own[i] for i in moving))[1](list(own[len(arrays) :]))
 
     transposed = dataclasses.replace(
         layout,
         function=pull_back,
         names=[*layout.names, *["the cotangent"] * len(cotangents)],
         inputs=[*layout.inputs, *(dimensions for dimensions, _ in layout.results)],
-        results=[(layout.inputs[i], arrays[i].shape) for i in floats],
+        results=[(layout.inputs[i], arrays[i].shape) for i in moving],
     )
-    found = dict(zip(floats, _bind(transposed, [*arrays, *cotangents]), strict=True))
+    found = dict(zip(moving, _bind(transposed, [*arrays, *cotangents]), strict=True))
     return ([sharding.like(x, found[i]) if i in found else None for i, x in enumerate(arrays)],)
 
 
 _linear = jax.custom_vjp(_bind, nondiff_argnums=(0,))
-_linear.defvjp(lambda layout, arrays: (_bind(layout, arrays), arrays), _backward)
+_linear.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
 def _batch(arrays: Any, axes: Any, *, layout: Layout, **_: Any) -> Any:

@@ -19,15 +19,15 @@ from jaxaclnn.errors import missing, require
 from jaxaclnn.exchange.api import outward_schedule
 from jaxaclnn.layers import split_by_choice, split_by_device
 from jaxaclnn.layers.activations import swiglu
-from jaxaclnn.layers.feed_forward import Activation, Experts, FeedForward, Weights
+from jaxaclnn.layers.feed_forward import Activation, Experts, FeedForward
 from jaxaclnn.layers.round_trip import round_trip
 from jaxaclnn.moe.backends import Implementation
+from jaxaclnn.moe.low_rank import LowRank, Weights, base_of, checked
 from jaxaclnn.moe.packed import Packed
 from jaxaclnn.moe.routing import checked_choices, reported_choices
-from jaxaclnn.moe.sharded import units
-from jaxaclnn.moe.weights import QuantizedWeights, checked
+from jaxaclnn.moe.weights import QuantizedWeights
 
-Matrices: TypeAlias = QuantizedWeights | jax.Array
+Matrices: TypeAlias = QuantizedWeights | LowRank | jax.Array
 Up: TypeAlias = Matrices | tuple[Matrices, Matrices]
 
 
@@ -43,6 +43,7 @@ def expert_layer(
     down_bias: ArrayInput | None = None,
     shared_experts: tuple[Up, Matrices] | None = None,
     activation: Activation = swiglu,
+    quantize_activations: bool | None = None,
     split: Split | None = None,
     implementation: Implementation = None,
 ) -> jax.Array:
@@ -51,23 +52,28 @@ def expert_layer(
         hidden = activation(x[t] @ up[e] + up_bias[e])
         out[t] = sum over choices c of routing_weights[t, c] * (hidden @ down[e] + down_bias[e])
 
-    where e is `expert_ids[t, c]`. The input of a quantized matrix is quantized to int8 token by
-    token. With float weights the layer is differentiable. On a mesh it follows its arrays'
-    shardings: by tokens, by experts, and by the inner width I.
+    where e is `expert_ids[t, c]`. With float activations the layer is differentiable by all but
+    quantized weights, which stay packed. On a mesh it follows its arrays' shardings: by tokens, by
+    experts, and by the inner width I.
 
     Args:
         x: [T, H] in float16, bfloat16 or float32.
         expert_ids: integers [T, K]. A choice that names no expert, such as -1, adds nothing;
             `checkify` reports one that is too large.
         routing_weights: floats [T, K].
-        up: floats, `Int4Weights` or `Int8Weights` [e, H, 2 * I], or whatever `activation` takes.
-            Or a pair `(gate, up)` of [e, H, I], which is the layout for splitting I over devices.
+        up: floats, quantized weights of any type or a `LowRank`: [e, H, 2 * I], or whatever
+            `activation` takes. Or a pair `(gate, up)` of [e, H, I], both quantized or neither,
+            which is the layout for splitting I over devices.
         down: likewise, [e, I, H].
         up_bias: floats [e, 2 * I], or a pair of [e, I] if `up` is one.
         down_bias: floats [e, H].
         shared_experts: the `(up, down)` of S more experts, of any inner width and kind. Each adds
             its result, unweighted, to every token but padding, whose choices are all -1.
         activation: maps float32 rows to rows, each by itself. It gets two arrays if `up` is a pair.
+        quantize_activations: whether a quantized matrix's input is rounded to int8, token by token,
+            which is faster, less exact and has no gradient. None rounds it for `Int4Weights` and
+            `Int8Weights`, True for `Fp4Weights` too, and False for none. True is refused if any
+            matrix is FP8, or all are floats. A `LowRank` follows its base. Static.
         split: the mesh axes of "tokens", "experts" and "inner". On automatic axes, it is needed to
             split the experts, and on a TPU for any split.
         implementation: as in `grouped_matmul`.
@@ -83,9 +89,10 @@ def expert_layer(
     routed, shared = _experts(up, down, up_bias, down_bias, shared_experts)
     x, ids, weights = _tokens(x, expert_ids, routing_weights, routed)
     ids = reported_choices(ids, routed.size)
-    network = FeedForward(activation, x.dtype, implementation)
+    rounding = _checked_rounding(quantize_activations, routed, shared)
+    network = FeedForward(activation, x.dtype, implementation, rounding)
     arrays = routed, shared, x, ids, weights
-    inner = math.gcd(units(routed.up)["columns"], units(routed.down)["inner"])
+    inner = math.gcd(*(math.gcd(x.up_units, x.down_units) for x in (routed, shared) if x))
     named = checked_split(split, arrays, tokens=len(x), experts=routed.size, inner=inner)
     if named is not None:  # the experts' axes may split the tokens too
         axes = dict(named)
@@ -115,6 +122,7 @@ def disaggregated_expert_layer(
     down_bias: ArrayInput | None = None,
     shared_experts: tuple[Up, Matrices] | None = None,
     activation: Activation = swiglu,
+    quantize_activations: bool | None = None,
     send_int8: bool = False,
     micro_batches: int = 1,
     capacity: int | None = None,
@@ -130,9 +138,9 @@ def disaggregated_expert_layer(
     Args:
         up: this rank's ceil(num_experts / FFN ranks) experts, like `down` and the biases.
         shared_experts: the same on every FFN rank; the ranks take the tokens in turn.
-        send_int8: send tokens as int8 with a scale each, as from `quantize_int8`. Float experts
-            then see rounded tokens, and differentiating by `x` raises. If every `up` is quantized,
-            tokens travel so anyway, as it changes nothing.
+        send_int8: send tokens as int8 with a scale each, as from `quantize_int8`. Experts that
+            take floats then see rounded tokens, and differentiating by `x` raises. If every `up`
+            takes int8 (see `quantize_activations`), tokens travel so anyway, as it changes nothing.
         micro_batches: the tokens travel in this many parts, none of which waits for another, so
             the compiler may overlap one's exchange with another's experts.
 
@@ -152,7 +160,8 @@ def disaggregated_expert_layer(
     expected = f"{share}, one FFN rank's share of {num_experts}"
     require(routed.size == share, "up", f"{routed.size} experts", expected)
     ids = reported_choices(ids, num_experts, lax.axis_index(axis_name) >= len(schedule.senders))
-    network = FeedForward(activation, x.dtype, implementation)
+    rounding = _checked_rounding(quantize_activations, routed, shared)
+    network = FeedForward(activation, x.dtype, implementation, rounding)
     options: dict[str, Any] = {"num_experts": num_experts, "parts": parts}
     options["send_int8"] = send_int8
     return round_trip(schedule, network, routed, shared, x, ids, weights, **options).astype(x.dtype)
@@ -177,15 +186,31 @@ def _experts(
     return routed, shared if shared.size else None
 
 
+def _checked_rounding(value: Any, *groups: Experts | None) -> bool | None:
+    """`quantize_activations`, which may not ask for what no back end does."""
+    name = "quantize_activations"
+    if value is None:
+        return None
+    if not arguments.static_bool(name, value):
+        return False
+    bases = [base_of(matrices) for x in groups if x for matrices in (*x.ups, x.down)]
+    elements = {base.element for base in bases if isinstance(base, Packed)}
+    expected = "None or False, since only int4, int8 and FP4 weights can be multiplied by int8"
+    require("e4m3" not in elements, name, "True with Fp8Weights", expected)
+    require(elements, name, "True with only float weights", expected)
+    return True
+
+
 def _is_pair(value: Any) -> bool:
     return isinstance(value, tuple | list) and len(value) == 2
 
 
 def _matrices(prefix: str, up: Any, down: Any) -> Experts:
     # A list of two experts' matrices is one array.
-    has_gate = _is_pair(up) and len(getattr(arguments.unwrapped(up[0]), "shape", ())) == 3
+    first = arguments.unwrapped(up[0]) if _is_pair(up) else None
+    has_gate = isinstance(first, LowRank) or len(getattr(first, "shape", ())) == 3
     ups = tuple(checked(f"{prefix}up", one) for one in (up if has_gate else (up,)))
-    kinds = [(isinstance(one, Packed), one.shape) for one in ups]
+    kinds = [(isinstance(base_of(one), Packed), one.shape) for one in ups]
     got = " and ".join(f"{'quantized' if whole else 'float'} {shape}" for whole, shape in kinds)
     require(kinds[0] == kinds[-1], f"{prefix}up", got, "a gate and an up of one kind and shape")
     experts = Experts(ups, checked(f"{prefix}down", down), prefix)

@@ -1,6 +1,7 @@
 """The two matmuls of each expert and the activation between them, on one device."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
@@ -19,19 +20,20 @@ from jaxaclnn.layers.biases import bias_rows
 from jaxaclnn.layers.problem import Layer
 from jaxaclnn.moe.api import checked_operands, finalize_routing, multiply
 from jaxaclnn.moe.backends import Implementation, request
+from jaxaclnn.moe.low_rank import Weights, base_of
 from jaxaclnn.moe.packed import Packed
 from jaxaclnn.moe.problem import Combine
 from jaxaclnn.moe.quantizers import quantize_int8
 from jaxaclnn.moe.routing import gather_rows, route
+from jaxaclnn.moe.sharded import units
 
-Weights: TypeAlias = Packed | jax.Array
 Activation: TypeAlias = Callable[..., jax.Array]
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Experts:
-    ups: tuple[Weights, ...]  # one, or the gate's and the other, of the same kind and shape
+    ups: tuple[Weights, ...]  # one, or the gate's and the other: of one shape, and quantized or not
     down: Weights
     prefix: str = field(metadata=STATIC)  # of the arguments' names, for errors
     up_biases: tuple[jax.Array, ...] | None = None  # float32 [e, n], one for each of `ups`
@@ -46,6 +48,16 @@ class Experts:
     def size(self) -> int:
         return self.up.shape[0]
 
+    @property
+    def up_units(self) -> int:
+        """Into how many pieces devices can cut the columns of `ups`."""
+        return math.gcd(*(units(base_of(up))["columns"] for up in self.ups))
+
+    @property
+    def down_units(self) -> int:
+        """Likewise, the rows of `down`."""
+        return units(base_of(self.down))["inner"]
+
 
 class Rows(NamedTuple):
     """Floats, or int8 with a scale for each row."""
@@ -56,11 +68,6 @@ class Rows(NamedTuple):
     def at(self, row_index: jax.Array, implementation: Implementation) -> "Rows":
         gather = functools.partial(gather_rows, row_index=row_index, implementation=implementation)
         return jax.tree.map(gather, self)
-
-
-def tokens_for(weights: Weights, x: jax.Array) -> Rows:
-    """Floats as a grouped matmul with these weights takes them."""
-    return Rows(*quantize_int8(x)) if isinstance(weights, Packed) else Rows(x)
 
 
 def with_down_bias(
@@ -81,6 +88,21 @@ class FeedForward:
     activation: Activation
     dtype: Any  # of the tokens
     implementation: Implementation
+    quantize_activations: bool | None = None
+
+    def takes_int8(self, *matrices: Weights) -> bool:
+        """Whether the input of each of `matrices` is rounded to int8."""
+        elements = {None: ("int4", "int8"), True: ("int4", "int8", "e2m1"), False: ()}
+        rounded = elements[self.quantize_activations]
+        return all(isinstance(x, Packed) and x.element in rounded for x in map(base_of, matrices))
+
+    def rows_for(self, rows: Rows, *matrices: Weights) -> Rows:
+        """`rows` as int8 if all of `matrices` take them so, and otherwise as floats."""
+        if self.takes_int8(*matrices):
+            return Rows(*quantize_int8(rows.values)) if rows.scale is None else rows
+        if rows.scale is None:
+            return rows
+        return Rows((rows.values.astype(jnp.float32) * rows.scale[:, None]).astype(self.dtype))
 
     def routed(
         self,
@@ -93,6 +115,7 @@ class FeedForward:
         """[T, H]: the weighted sum of each token's choices."""
         call = Layer(x, ids, weights, experts.ups, experts.down)
         plain = self.activation is swiglu and experts.up_biases is None
+        plain &= self.takes_int8(*experts.ups, experts.down)
         own = dtype if experts.down_bias is None else jnp.float32
         if plain and (plan := fused.plan_for(self.implementation, call, own)):
             out = fused.run(plan, own, call)
@@ -107,7 +130,7 @@ class FeedForward:
         self, experts: Experts, x: jax.Array, ids: jax.Array, weights: jax.Array
     ) -> jax.Array:
         sizes, row_index, row_weights = route(ids, weights, num_experts=experts.size)
-        rows = tokens_for(experts.up, x).at(row_index, self.implementation)
+        rows = self.rows_for(Rows(x), *experts.ups).at(row_index, self.implementation)
         hidden = self.hidden(experts, rows, sizes)
         return self.combined(hidden, experts.down, sizes, row_index, len(x), row_weights)
 
@@ -118,7 +141,7 @@ class FeedForward:
         if shared is None:
             return out
         live = (ids != -1).any(1, keepdims=True)
-        tokens = tokens_for(shared.up, jnp.where(live, x, 0))
+        tokens = self.rows_for(Rows(jnp.where(live, x, 0)), *shared.ups)
         rows = jax.tree.map(lambda part: jnp.concatenate([part] * shared.size), tokens)
         results = self.results(shared, rows, jnp.full(shared.size, len(x), jnp.int32))
         for term in results.reshape(shared.size, *out.shape):
@@ -127,11 +150,7 @@ class FeedForward:
 
     def hidden(self, experts: Experts, rows: Rows, sizes: jax.Array) -> Rows:
         """The input of `experts.down`, for rows sorted by expert."""
-        if rows.scale is None:
-            rows = tokens_for(experts.up, rows.values)
-        elif not isinstance(experts.up, Packed):
-            rows = Rows((rows.values.astype(jnp.float32) * rows.scale[:, None]).astype(self.dtype))
-        products = [self._multiply(rows, up, sizes) for up in experts.ups]
+        products = [self._multiply(self.rows_for(rows, up), up, sizes) for up in experts.ups]
         return self.activated(experts, products, _expert_of_rows(sizes, rows))
 
     def activated(self, experts: Experts, products: Sequence[jax.Array], ids: jax.Array) -> Rows:
@@ -143,8 +162,8 @@ class FeedForward:
         fits = down.shape[1] == hidden.shape[-1]
         expected = f"[experts, {hidden.shape[-1]}, width], to take the activation's result"
         require(fits, f"{experts.prefix}down", f"shape {down.shape}", expected)
-        quantized = isinstance(down, Packed)
-        return tokens_for(down, hidden if quantized else hidden.astype(operand_type(self.dtype)))
+        hidden = hidden if self.takes_int8(down) else hidden.astype(operand_type(self.dtype))
+        return self.rows_for(Rows(hidden), down)
 
     def results(self, experts: Experts, rows: Rows, sizes: jax.Array) -> jax.Array:
         """A float32 row for each of `rows`; zeros past the last group."""

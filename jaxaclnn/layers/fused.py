@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from jaxaclnn import dispatch
 from jaxaclnn.core.passes import map_under_vmap
 from jaxaclnn.core.transforms import forbid_gradient, vary
-from jaxaclnn.dispatch import Backend, Plan, Registry, partitioning
+from jaxaclnn.dispatch import Backend, Plan, Registry, Request, partitioning
 from jaxaclnn.layers import sample
 from jaxaclnn.layers.activations import swiglu
 from jaxaclnn.layers.problem import Chain, ChainTiles, Layer
@@ -20,8 +20,10 @@ from jaxaclnn.moe import backends
 from jaxaclnn.moe.ampere import backend as ampere
 from jaxaclnn.moe.gpu.geometry import quantizes_rows_of
 from jaxaclnn.moe.hopper import backend as hopper
+from jaxaclnn.moe.low_rank import Weights, base_of
 from jaxaclnn.moe.packed import Packed
 from jaxaclnn.moe.problem import Combine, Problem
+from jaxaclnn.moe.quantizers import FLOAT_ACTIVATIONS
 
 _FIELDS = frozenset(Layer._fields)
 
@@ -51,7 +53,9 @@ def _chain_of(matmul: Backend[Any]) -> Backend[Chain]:
     )
 
 
-def _in_steps(layer: Layer, dtype: DTypeLike, tiles: Any) -> jax.Array:
+def _in_steps(
+    layer: Layer, dtype: DTypeLike, tiles: Any, adapters: Request | None = None
+) -> jax.Array:
     from jaxaclnn.layers.feed_forward import FeedForward  # which imports this module
 
     return FeedForward(swiglu, layer.x.dtype, tiles or "xla").in_steps(layer).astype(dtype)
@@ -71,12 +75,16 @@ CHAIN = Registry[Chain](
 def plan_for(
     implementation: backends.Implementation, layer: Layer, dtype: DTypeLike
 ) -> Plan | None:
-    """None unless both matmuls get a GPU's kernel, and their rows suit its quantizer."""
+    """None unless both matmuls get a GPU's kernel, and their rows suit its quantizer.
+
+    Adapters have no say, so that one whose `b` is zero leaves the base's result as it is.
+    """
+    layer = layer._replace(ups=tuple(map(base_of, layer.ups)), down=base_of(layer.down))
     up, down, m = layer.ups[0], layer.down, layer.ids.size
     request = backends.request("grouped_matmul", implementation).pinned(layer)
     if not (
         backends.may_get_gpu_kernels(request)
-        and all(isinstance(x, Packed) for x in (up, down))
+        and all(isinstance(x, Packed) and x.has_integers for x in (up, down))
         and _layout_of(up) == _layout_of(layer.ups[-1])  # they share their rows and their tiles
         and all(isinstance(size, int) and size for size in (m, *up.shape, *down.shape))
         and up.shape[2] * len(layer.ups) == 2 * down.shape[1]
@@ -118,7 +126,7 @@ def _matmuls_of(layer: Layer) -> tuple[Problem, Problem]:
     )
 
 
-def rows_for(weights: Packed, m: int) -> Any:
+def rows_for(weights: Weights, m: int) -> Any:
     """The shape and type of a matmul's rows."""
     return ShapeDtypeStruct((m, weights.shape[1]), jnp.int8)
 
@@ -126,5 +134,5 @@ def rows_for(weights: Packed, m: int) -> Any:
 @jax.jit(static_argnums=(0, 1))
 def run(plan: Plan, dtype: DTypeLike, layer: Layer) -> jax.Array:
     """[T, H]. A program that turns out unable to hold the kernels runs it in steps."""
-    layer = vary(forbid_gradient("A layer with quantized weights", layer))
-    return map_under_vmap(functools.partial(plan.run, dtype=dtype), layer)
+    layer = vary(forbid_gradient("A layer with int8 activations", layer, FLOAT_ACTIVATIONS))
+    return map_under_vmap(functools.partial(plan.run, dtype=dtype, adapters=plan.request), layer)

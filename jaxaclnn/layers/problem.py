@@ -5,9 +5,11 @@ from typing import Any, NamedTuple, Protocol
 import jax
 from jax.typing import DTypeLike
 
+from jaxaclnn.dispatch import Request
+
 
 class Layer(NamedTuple):
-    """Routed experts with `swiglu` between their matmuls."""
+    """Routed experts with `swiglu` between their matmuls, whose rows are int8."""
 
     x: jax.Array
     ids: jax.Array
@@ -24,6 +26,8 @@ class ChainTiles(NamedTuple):
 
 
 class Chain(Protocol):
-    """[T, H] in `dtype`."""
+    """[T, H] in `dtype`. A layer with a `LowRank` comes with the request for its products."""
 
-    def __call__(self, layer: Layer, dtype: DTypeLike, tiles: Any) -> jax.Array: ...
+    def __call__(
+        self, layer: Layer, dtype: DTypeLike, tiles: Any, adapters: Request | None = None
+    ) -> jax.Array: ...

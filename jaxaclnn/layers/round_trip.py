@@ -13,7 +13,6 @@ from jaxaclnn.exchange.api import ExpertBatch, send_results, send_tokens
 from jaxaclnn.exchange.combine import combine_slots
 from jaxaclnn.exchange.schedule import Schedule
 from jaxaclnn.layers.feed_forward import Experts, FeedForward, Rows
-from jaxaclnn.moe.packed import Packed
 from jaxaclnn.moe.quantizers import quantize_int8
 
 
@@ -38,7 +37,7 @@ def round_trip(
     ids, weights = (jnp.take_along_axis(choices, order, axis=1) for choices in (ids, weights))
     places = _places(schedule, ids, num_experts, routed.size, held)
     weights = jnp.pad(weights, ((0, 0), (0, held - routed.size)), constant_values=1)
-    send_int8 |= all(isinstance(group.up, Packed) for group in groups)
+    send_int8 |= all(network.takes_int8(*group.ups) for group in groups)
 
     def send(x: jax.Array, places: jax.Array) -> ExpertBatch:
         tokens = Rows(*quantize_int8(x)) if send_int8 else Rows(x)

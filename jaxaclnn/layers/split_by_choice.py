@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jaxaclnn.core import sharding
 from jaxaclnn.dispatch.layouts import NamedAxes, Shard
 from jaxaclnn.dispatch.partitioning import over_devices
-from jaxaclnn.layers.feed_forward import Experts, FeedForward, Rows, tokens_for, with_down_bias
-from jaxaclnn.moe import sharded
+from jaxaclnn.layers.feed_forward import Experts, FeedForward, Rows, with_down_bias
+from jaxaclnn.moe.low_rank import Weights, for_each_part
 from jaxaclnn.moe.routing import Routing, route
 
 
@@ -54,7 +54,7 @@ def _routed(
     def project_up(shard: Shard, x: Rows, ids: jax.Array, up: Any) -> list[jax.Array]:
         sizes, choice, _ = by_expert(ids)
         rows = x.at(choice // choices, network.implementation)
-        return [network.combined(rows, matrices, sizes, choice, ids.size) for matrices in up]
+        return [network.combined(network.rows_for(rows, w), w, sizes, choice, ids.size) for w in up]
 
     def project_down(
         shard: Shard, hidden: Rows, ids: jax.Array, weights: Any, down: Any
@@ -63,13 +63,15 @@ def _routed(
         rows = hidden.at(choice, network.implementation)
         return network.combined(rows, down, sizes, choice // choices, len(ids), factors)
 
+    ups = tuple(_dimensions(up, None, "inner") for up in experts.ups)
+    down = _dimensions(experts.down, "inner", None)
     products = over_devices(
         project_up,
-        {"x": tokens_for(experts.up, x), "ids": ids, "up": experts.ups},
-        {"x": "tokens", "ids": "tokens", "up": ". . inner"},
+        {"x": network.rows_for(Rows(x), *experts.ups), "ids": ids, "up": experts.ups},
+        {"x": "tokens", "ids": "tokens", "up": ups},
         [jax.ShapeDtypeStruct((ids.size, up.shape[2]), jnp.float32) for up in experts.ups],
         "tokens inner",
-        {"tokens": tokens, "inner": sharded.units(experts.up)["columns"]},
+        {"tokens": tokens, "inner": experts.up_units},
         named,
         differentiable=True,
     )
@@ -77,11 +79,15 @@ def _routed(
     out = over_devices(
         project_down,
         {"hidden": hidden, "ids": ids, "weights": weights, "down": experts.down},
-        {"hidden": "tokens inner", "ids": "tokens", "weights": "tokens", "down": ". inner"},
+        {"hidden": "tokens inner", "ids": "tokens", "weights": "tokens", "down": down},
         jax.ShapeDtypeStruct((tokens, experts.down.shape[2]), jnp.float32),
         "tokens",
-        {"tokens": tokens, "inner": sharded.units(experts.down)["inner"]},
+        {"tokens": tokens, "inner": experts.down_units},
         named,
         differentiable=True,
     )
     return with_down_bias(experts, ids, weights, out)
+
+
+def _dimensions(matrices: Weights, rows: str | None, columns: str | None) -> Any:
+    return for_each_part(matrices, rows, columns, lambda _, k, n: f". {k or '.'} {n or '.'}")

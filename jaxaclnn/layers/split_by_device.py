@@ -22,6 +22,7 @@ from jaxaclnn.layers import split_by_choice
 from jaxaclnn.layers.activations import swiglu
 from jaxaclnn.layers.feed_forward import Experts, FeedForward
 from jaxaclnn.layers.round_trip import round_trip
+from jaxaclnn.moe.low_rank import for_each_part
 
 
 def layer(
@@ -55,18 +56,16 @@ def layer(
 
 
 def _specs(group: Experts, experts: Any, inner: Any) -> Experts:
-    def each(parts: Any, *spec: Any) -> Any:
-        def fitted(part: jax.Array) -> P:  # one scale may serve all the rows
-            return P(*(axes if n > 1 else None for axes, n in zip(spec, part.shape, strict=True)))
-
-        return jax.tree.map(fitted, parts)
+    def fitted(part: jax.Array, *spec: Any) -> P:  # one scale may serve all the rows
+        pairs = zip((experts, *spec), part.shape, strict=True)
+        return P(*(axes if n > 1 else None for axes, n in pairs))
 
     return dataclasses.replace(
         group,
-        ups=each(group.ups, experts, None, inner),
-        down=each(group.down, experts, inner, None),
-        up_biases=each(group.up_biases, experts, inner),
-        down_bias=each(group.down_bias, experts, None),
+        ups=tuple(for_each_part(up, None, inner, fitted) for up in group.ups),
+        down=for_each_part(group.down, inner, None, fitted),
+        up_biases=jax.tree.map(lambda bias: fitted(bias, inner), group.up_biases),
+        down_bias=jax.tree.map(lambda bias: fitted(bias, None), group.down_bias),
     )
 
 

@@ -16,15 +16,16 @@ from jaxaclnn.core.transforms import STATIC
 from jaxaclnn.dispatch.plans import Request
 from jaxaclnn.errors import require
 from jaxaclnn.moe import backends, vjp
+from jaxaclnn.moe.low_rank import LowRank, Weights, base_of, checked, with_adapter
 from jaxaclnn.moe.packed import Packed
 from jaxaclnn.moe.problem import Combine, Problem, routed
-from jaxaclnn.moe.weights import QuantizedWeights, checked
+from jaxaclnn.moe.weights import QuantizedWeights
 
 
 @names_symbolic_sizes
 def grouped_matmul(
     x: ArrayInput,
-    weights: QuantizedWeights | ArrayInput,
+    weights: QuantizedWeights | LowRank | ArrayInput,
     group_sizes: ArrayInput,
     *,
     x_scale: ArrayInput | None = None,
@@ -33,14 +34,15 @@ def grouped_matmul(
     """Multiplies each expert's rows by its matrix: `out[i] = x[i] @ w[expert of i] * x_scale[i]`.
 
     The work follows the rows that have an expert; rows past the last group give zeros, in
-    gradients too. Every array may be traced. With float `x`, it, `x_scale` and float `weights` are
-    differentiable in reverse mode. Differentiating by quantized weights, or with int8 `x`, raises.
+    gradients too. Every array may be traced. With float `x`, it, `x_scale`, float `weights` and a
+    `LowRank`'s `a` and `b` are differentiable in reverse mode, and quantized weights stay packed.
+    Differentiating by their scales, or with int8 `x`, raises.
 
     Args:
         x: [m, k], sorted by expert: float16, bfloat16 or float32, which is not rounded. Or int8,
             for `Int4Weights`, `Int8Weights` and `Fp4Weights`.
-        weights: floats, or quantized weights of any type, all [e, k, n]. Integer products are
-            summed in int32. Floats of two different types are multiplied in float32.
+        weights: floats, quantized weights of any type or a `LowRank`, all [e, k, n]. Integer
+            products are summed in int32. Floats of two different types are multiplied in float32.
         group_sizes: [e] row counts, at most m in all. A negative one is 0. Traced ones stop at m,
             which `checkify` reports.
         x_scale: [m] floats, such as those from `quantize_int8`.
@@ -63,7 +65,7 @@ def grouped_matmul(
 @names_symbolic_sizes
 def grouped_matmul_finalize_routing(
     x: ArrayInput,
-    weights: QuantizedWeights | ArrayInput,
+    weights: QuantizedWeights | LowRank | ArrayInput,
     group_sizes: ArrayInput,
     row_index: ArrayInput,
     *,
@@ -164,7 +166,7 @@ def require_exact_sums(name: str, weights: Packed) -> None:
 def finalize_routing(
     request: Request,
     x: jax.Array,
-    weights: Packed | jax.Array,
+    weights: Weights,
     group_sizes: jax.Array,
     x_scale: jax.Array | None,
     combine: Combine,
@@ -175,7 +177,8 @@ def finalize_routing(
     offsets = offsets_of(group_sizes, len(x))
     index = jnp.where(routed(offsets, len(x)), combine.row_index, -1)
     combine = dataclasses.replace(combine, row_index=index)
-    out = vjp.matmul(request, Problem(x, weights, offsets, x_scale, combine, bias))
+    problem = Problem(x, base_of(weights), offsets, x_scale, combine, bias)
+    out = with_adapter(request, weights, problem, vjp.matmul(request, problem))
     if shared is None:
         return out
     term = shared.weight * shared.rows.astype(jnp.float32)
@@ -204,7 +207,8 @@ def multiply(
     request: Request, x: jax.Array, weights: Any, group_sizes: jax.Array, x_scale: jax.Array | None
 ) -> jax.Array:
     """Runs `grouped_matmul`'s checked arguments."""
-    return vjp.matmul(request, Problem(x, weights, offsets_of(group_sizes, len(x)), x_scale))
+    problem = Problem(x, base_of(weights), offsets_of(group_sizes, len(x)), x_scale)
+    return with_adapter(request, weights, problem, vjp.matmul(request, problem))
 
 
 @jax.jit(static_argnums=0)
@@ -221,11 +225,11 @@ def _reported(group_sizes: jax.Array, rows: int) -> jax.Array:
 
 def checked_operands(x: Any, weights: Any, group_sizes: Any, x_scale: Any) -> tuple[Any, ...]:
     weights = checked("weights", weights)
-    dtype = arguments.raw_array("x", x).dtype
-    if isinstance(weights, Packed) and not jnp.issubdtype(dtype, jnp.floating):
+    base, dtype = base_of(weights), arguments.raw_array("x", x).dtype
+    if isinstance(base, Packed) and not jnp.issubdtype(dtype, jnp.floating):
         expected = "floats, because FP8 weights are no integers to multiply int8 by"
-        require(weights.element != "e4m3", "x", f"dtype {dtype}", expected)
-        require_exact_sums("weights", weights)
+        require(base.element != "e4m3", "x", f"dtype {dtype}", expected)
+        require_exact_sums("weights", base)
         x = arguments.array("x", x, (jnp.int8,))
     else:
         x = arguments.array("x", x)

@@ -17,12 +17,15 @@ WEIGHTS = ". inner columns"  # the dimensions of float weights, and of each part
 
 
 def units(weights: Packed | jax.Array) -> dict[str, int]:
-    """No split may cut a word of nibbles, or one of several scale groups."""
+    """No split may cut a word of nibbles, or a scale group other than a column's only one.
+
+    FP4's groups have a fixed size, so not even that. A short last group allows no split of k.
+    """
     _, k, n = weights.shape
     if isinstance(weights, Packed) and weights.has_nibbles:
         n = 1 if n % 8 else n // 8
-    if isinstance(weights, Packed) and weights.groups > 1:
-        k = 1 if k % weights.group_size else weights.groups
+    if isinstance(weights, Packed) and (weights.groups > 1 or weights.element == "e2m1"):
+        k = 1 if k and k % weights.group_size else weights.groups
     return {"columns": n, "inner": k}
 
 
@@ -51,7 +54,7 @@ def _check(problem: Problem, pieces: dict[str, int]) -> None:
     _, inner, columns = spec = sharding.spec_of(matrices)
     for axes, dimension, expected in (
         (columns, "columns", "whole words of 8 columns on each device"),
-        (inner, "inner", "whole scale groups on each device, and no split of k with CANN's bias"),
+        (inner, "inner", "whole, equal scale groups on each device, and all of k with CANN's bias"),
     ):
         fits = pieces[dimension] % sharding.shards(matrices, axes) == 0
         require(

@@ -6,12 +6,20 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 
 from jaxaclnn import dispatch
 from jaxaclnn.core.batching import one_after_another, with_rule
 from jaxaclnn.core.numerics import operand_type, segment_of_rows, take_rows
 from jaxaclnn.core.passes import map_under_vmap
-from jaxaclnn.core.transforms import forbid_gradient, full, vary
+from jaxaclnn.core.transforms import (
+    Tree,
+    forbid_gradient,
+    full,
+    is_perturbed,
+    values_and_marks,
+    vary,
+)
 from jaxaclnn.dispatch import partitioning
 from jaxaclnn.dispatch.plans import Plan, Request
 from jaxaclnn.moe import backends, sharded
@@ -19,10 +27,10 @@ from jaxaclnn.moe.packed import Packed
 from jaxaclnn.moe.problem import Combine, Problem, routed
 from jaxaclnn.moe.quantizers import FLOAT_ACTIVATIONS
 
-_NO_GRADIENT: Any = None  # the cotangent of an integer array, or of frozen weights
-_TRAIN_OTHERS = (
-    "differentiate by the activations or a LowRank's a and b alone, or dequantize() the weights "
-    "to train them"
+_NO_GRADIENT: Any = None  # the cotangent of an array that is not being differentiated
+_FROZEN = (
+    "A quantized weight has no gradient: differentiate by the activations or a LowRank's a and b "
+    "alone, or dequantize() the weights to train them"
 )
 
 
@@ -35,12 +43,14 @@ def matmul(request: Request, problem: Problem) -> jax.Array:
     else:
         plan = dispatch.choose(request, backends.FORWARD, problem)
         multiply = functools.partial(_forward if has_int8_rows else _float_matmul, plan)
-    if isinstance(problem.weights, Packed):
-        frozen = forbid_gradient("A quantized weight", problem.weights, _TRAIN_OTHERS)
-        problem = dataclasses.replace(problem, weights=frozen)
     if has_int8_rows:
-        return multiply(vary(forbid_gradient("A matmul of int8 rows", problem, FLOAT_ACTIVATIONS)))
+        return multiply(vary(beside_int8_rows(problem)))
     return with_rule(one_after_another, multiply, vary(problem))
+
+
+def beside_int8_rows(arrays: Tree) -> Tree:
+    """Returns `arrays`, and raises if they are differentiated."""
+    return forbid_gradient("A matmul of int8 rows", arrays, FLOAT_ACTIVATIONS)
 
 
 def _is_empty(problem: Problem) -> bool:
@@ -74,7 +84,19 @@ def _transposed(problem: Problem, d_rows: jax.Array) -> Problem:
     )
 
 
-def _backward(plan: Plan, problem: Problem, d_out: jax.Array) -> tuple[Problem]:
+def _forward_with_residuals(plan: Plan, primals: Problem) -> Any:
+    problem, marks = values_and_marks(primals)
+    # Here, since `scan` would stack a copy of weights that had been through `forbid_gradient`.
+    if isinstance(problem.weights, Packed) and is_perturbed(marks.weights):
+        raise NotImplementedError(_FROZEN)
+    return _forward(plan, problem), (problem, marks)
+
+
+def _backward(plan: Plan, residuals: Any, d_out: Any) -> tuple[Problem]:
+    """Runs only the passes that some differentiated argument needs."""
+    if isinstance(d_out, SymbolicZero):
+        return (_NO_GRADIENT,)
+    problem, marks = residuals
     x, weights, combine = problem.x, problem.weights, problem.combine
     live = routed(problem.offsets, len(x)) if combine is None else combine.kept()
 
@@ -95,10 +117,17 @@ def _backward(plan: Plan, problem: Problem, d_out: jax.Array) -> tuple[Problem]:
     x_scale = factor(problem.x_scale)
     routing_weights = factor(None if combine is None else combine.weights)
     back = _transposed(problem, d_rows)
-    d_unscaled = _forward(dispatch.choose(plan.request, backends.FORWARD, back), back)
-    d_unscaled = without_dropped(d_unscaled)
-    d_both = (inert(x).astype(jnp.float32) * d_unscaled).sum(-1)  # so no product is kept
-    if isinstance(weights, Packed):
+    d_x = d_x_scale = d_combine = _NO_GRADIENT
+    if is_perturbed((marks.x, marks.x_scale, marks.combine)):
+        d_unscaled = _forward(dispatch.choose(plan.request, backends.FORWARD, back), back)
+        d_unscaled = without_dropped(d_unscaled)
+        d_both = (inert(x).astype(jnp.float32) * d_unscaled).sum(-1)  # so no product is kept
+        d_x = scaled(d_unscaled).astype(x.dtype)
+        d_x_scale = None if problem.x_scale is None else d_both * routing_weights
+        if combine is not None and combine.weights is not None:
+            d_combine = Combine(_NO_GRADIENT, d_both * x_scale, combine.num_rows)
+
+    if not is_perturbed(marks.weights):
         d_weights = _NO_GRADIENT
     elif x.size and weights.size:
         plain = Problem(without_dropped(x), weights, problem.offsets)
@@ -107,15 +136,8 @@ def _backward(plan: Plan, problem: Problem, d_out: jax.Array) -> tuple[Problem]:
         d_weights = map_under_vmap(gradient.run, plain, d_products).astype(weights.dtype)
     else:
         d_weights = jnp.zeros_like(weights)
-
-    d_combine = None
-    if combine is not None:
-        d_routing = None if combine.weights is None else d_both * x_scale
-        d_combine = Combine(_NO_GRADIENT, d_routing, combine.num_rows)
-    d_x = scaled(d_unscaled).astype(x.dtype)
-    d_x_scale = None if problem.x_scale is None else d_both * routing_weights
     return (Problem(d_x, d_weights, _NO_GRADIENT, d_x_scale, d_combine),)
 
 
 _float_matmul = jax.custom_vjp(_forward, nondiff_argnums=(0,))
-_float_matmul.defvjp(lambda plan, problem: (_forward(plan, problem), problem), _backward)
+_float_matmul.defvjp(_forward_with_residuals, _backward, symbolic_zeros=True)

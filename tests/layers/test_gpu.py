@@ -1,6 +1,7 @@
 """The layer on a GPU's kernels: the quantized one as a chain of them, and the float one."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +19,7 @@ from jaxaclnn.layers import fused
 from tests.backends import assert_transforms_on, each_with_transformation, kernel_params
 from tests.layers.test_experts import formula, through_int8
 from tests.moe.harness import AMPERE_TILES, GPU_TILES
-from tests.moe.oracle import draw_weights
+from tests.moe.oracle import draw_weights, with_adapter
 from tests.support import assert_close, assert_same_bits, beside_plain, f64
 
 pytestmark = pytest.mark.skipif(not compat.HAS_KERNELS, reason="this jax has no kernels")
@@ -66,6 +67,36 @@ def test_the_quantized_layer(backend, form, h, inner, options, rng):
     assert len(kernels_of(layer, *tokens, up, down)) == 2
     want = formula(*tokens, *real, through_int8, None if bias is None else (np.zeros(3), bias))
     assert_close(layer(*tokens, up, down), want)
+
+
+@on_gpu
+@pytest.mark.parametrize("zero", [False, True])
+def test_adapters_join_the_chain(backend, zero, rng):
+    tokens, bases, real = draw_layer(rng, 528, 512)
+    adapted = [with_adapter(rng, base, 8, jnp.bfloat16, 0 if zero else 4) for base in bases]
+
+    def layer(*matrices):
+        return expert_layer(*tokens, *matrices, implementation=backend)
+
+    assert len(kernels_of(layer, *adapted)) == 2
+    if zero:
+        assert_same_bits(layer(*adapted), layer(*bases))
+    else:
+        merged = (base + f64(x.a) @ f64(x.b) for base, x in zip(real, adapted, strict=True))
+        assert_close(layer(*adapted), formula(*tokens, *merged, through_int8), 2**-6)
+
+
+def test_only_integer_weights_with_int8_rows_take_the_chain(rng, no_verdicts, monkeypatch):
+    monkeypatch.setattr(verdicts, "verdict_on", lambda *_: Verdict(None))
+    monkeypatch.setattr(Hardware, "device", lambda *_: jax.devices()[0])
+    tokens, integers, _ = draw_layer(rng, 512, 512)
+    fp4 = draw_layer(rng, 512, 512, "mxfp4")[1]
+    for matrices, rounds in ((integers, False), (fp4, True)):
+        layer = functools.partial(expert_layer, quantize_activations=rounds)
+        with chips.assumed(chips.H100):
+            assert not kernels_of(layer, *tokens, *matrices)
+    with chips.assumed(chips.H100):
+        assert kernels_of(expert_layer, *tokens, *integers)
 
 
 @each_with_transformation(KERNELS)
@@ -122,7 +153,7 @@ def test_calls_outside_jit_trace_the_quantized_layer_once(backend, rng, monkeypa
 @on_gpu
 def test_the_quantized_layer_has_no_gradient(backend, rng):
     (x, *rest), matrices, _ = draw_layer(rng, 512, 512)
-    with pytest.raises(NotImplementedError, match="no gradient"):
+    with pytest.raises(NotImplementedError, match=r"no gradient: .* quantize_activations=False"):
         jax.grad(lambda x: expert_layer(x, *rest, *matrices, implementation=backend).sum())(x)
 
 

@@ -97,6 +97,7 @@ def traits(backend):
 each_backend = each(BACKENDS)
 each_backend_and_transformation = each_with_transformation(BACKENDS)
 each_float_backend = each(BACKENDS, lambda backend: traits(backend).floats)
+each_decoding_backend = each(BACKENDS, lambda backend: traits(backend).decodes)
 each_kernel = each(BACKENDS, is_pallas)
 
 

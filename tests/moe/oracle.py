@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 
-from jaxaclnn import Fp4Weights, Fp8Weights, Int4Weights, Int8Weights
+from jaxaclnn import Fp4Weights, Fp8Weights, Int4Weights, Int8Weights, LowRank
 from tests.support import f64
 
 FORMATS = "int4", "int8", "mxfp4", "nvfp4", "fp8"
@@ -56,6 +56,13 @@ def draw_weights(rng, kind, shape, groups=1, offset=False):
     if kind == "int4":
         return Int4Weights.from_packed(pack(integers), scale, shift if offset else None), real
     return Int8Weights.from_values(integers.astype("i1"), scale, shift if offset else None), real
+
+
+def with_adapter(rng, base, rank, dtype="f4", size=1.0):
+    """A `LowRank` whose product has entries of about `size`."""
+    e, k, n = base.shape
+    a, b = rng.standard_normal((e, k, rank)), rng.standard_normal((e, rank, n))
+    return LowRank(base, (a / max(rank, 1) ** 0.5).astype(dtype), (size * b).astype(dtype))
 
 
 def draw_rows(rng, kind, shape):

@@ -19,7 +19,7 @@ from jaxaclnn import (
 )
 from tests.backends import each
 from tests.moe import oracle
-from tests.moe.harness import BACKENDS, assert_both_matmuls, traits
+from tests.moe.harness import BACKENDS, assert_both_matmuls, each_decoding_backend, traits
 from tests.support import assert_close, beside_plain, f64, refused
 
 SIZES = [5, 0, 41, 1, 2]  # few rows and many take different loops
@@ -47,9 +47,6 @@ def each_backend_and_type(where=lambda dtype: True):
             if where(dtype)
         ],
     )
-
-
-each_decoding_backend = each(BACKENDS, lambda backend: traits(backend).decodes)
 
 
 @jax.jit(static_argnums=0)

@@ -1,5 +1,7 @@
 """The promises that every back end keeps, for the grouped matmuls."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -21,12 +23,14 @@ from tests.moe.harness import (
     BACKENDS,
     each_backend,
     each_backend_and_transformation,
+    each_decoding_backend,
     each_float_backend,
     traits,
     wanted_gradients,
 )
 from tests.moe.oracle import draw_rows, draw_weights
 from tests.support import (
+    TRANSFORMATIONS,
     assert_close,
     assert_same_bits,
     f64,
@@ -103,6 +107,84 @@ def test_transformations_of_gradients(backend, transformation, rng):
         gradients = wanted_gradients(dtype, x, real, sizes, index, ones, weights, d_out)
         wanted.append((oracle.finalize(x, real, sizes, index, 4, ones, weights), gradients[:2]))
     assert_transforms_on(backend, transformation, step, examples, wanted, 1e-5)
+
+
+@pytest.mark.costly
+@each_with_transformation([x for x in BACKENDS if traits(*x.values).decodes])
+def test_transformations_of_gradients_through_quantized_weights(backend, transformation, rng):
+    """Each transformation has another format, and each example its own weights, as in a stack."""
+    kind = dict(zip(TRANSFORMATIONS, oracle.FORMATS, strict=True))[transformation]
+    dtype, ones = jnp.dtype(traits(backend).decodes[0]), np.ones(10)
+
+    def step(x, weights, sizes, index, routing_weights, d_out):
+        # Under x64 every int32 array comes widened, which words of nibbles must not be.
+        weights = jax.tree.map(lambda x, like: x.astype(like.dtype), weights, examples[0][1])
+
+        def finalize(x, routing_weights):
+            options = {"routing_weights": routing_weights, "implementation": backend}
+            return grouped_matmul_finalize_routing(x, weights, sizes, index, num_rows=4, **options)
+
+        out, pull_back = jax.vjp(finalize, x, routing_weights)
+        return out, pull_back(d_out)
+
+    examples, wanted = [], []
+    for sizes in (np.int32([2, 0, 7]), np.int32([4, 4, 2])):
+        (weights, real), x = draw_weights(rng, kind, (3, 64, 16)), draw_rows(rng, dtype, (10, 64))
+        index, factors = rng.integers(0, 4, 10, np.int32), rng.random(10, "f4")
+        d_out = rng.random((4, 16), "f4")
+        examples.append((x, weights, sizes, index, factors, d_out))
+        gradients = oracle.finalize_gradients(x, real, sizes, index, ones, factors, d_out)
+        wanted.append((oracle.finalize(x, real, sizes, index, 4, ones, factors), gradients[::3]))
+    tolerance = 1e-5 if dtype == np.float32 else 2**-6
+    assert_transforms_on(backend, transformation, step, examples, wanted, tolerance)
+
+
+@pytest.mark.optimized
+@pytest.mark.costly
+@each_decoding_backend
+@pytest.mark.parametrize("kind", ["int4", "nvfp4", "fp8"])
+def test_nan_stays_in_its_token_with_quantized_weights_and_runs_repeat(backend, kind, rng):
+    weights, _ = draw_weights(rng, kind, (4, 32, 8))
+    x, d_out = draw_rows(rng, traits(backend).decodes[0], (8, 32)), np.ones((5, 8), "f4")
+    scale = np.array(weights.scale)
+    scale[1:3] = np.nan  # an idle expert, and that of rows 3 and 4
+    x[[1, 6, 7]] = d_out[0] = np.nan  # a token's row, a dropped one and padding
+    call = dataclasses.replace(weights, scale=scale), [3, 0, 2, 2], [0, 1, 2, 3, -1, 4, 9, 4]
+
+    @jax.jit
+    def step(x):
+        out, pull_back = jax.vjp(
+            lambda x: grouped_matmul_finalize_routing(x, *call, num_rows=5, implementation=backend),
+            x,
+        )
+        return out, *pull_back(d_out)
+
+    out, d_x = step(x)
+    assert np.isnan(out).any(1).nonzero()[0].tolist() == [1, 3]
+    assert np.isnan(f64(d_x)).any(1).nonzero()[0].tolist() == [0, 3]
+    assert not f64(d_x)[[4, 6, 7]].any()
+    assert_same_bits(step(x), (out, d_x))
+
+
+@pytest.mark.costly
+@each_decoding_backend
+@pytest.mark.parametrize(
+    ("empty", "kind"),
+    [("m", "mxfp4"), ("e", "nvfp4"), ("k", "nvfp4"), ("n", "fp8"), ("tokens", "int8")],
+)
+def test_empty_arrays_with_quantized_weights(backend, empty, kind, rng):
+    m, e, k, n, tokens = (0 if name == empty else 32 for name in ("m", "e", "k", "n", "tokens"))
+    weights = draw_weights(rng, kind, (32, 32, 32))[0]
+    weights = jax.tree.map(lambda x: x[:e, : k if x.shape[1] > 1 else 1, :n], weights)
+
+    def finalize(x):
+        call = (x, weights, [min(m, 1)] * e, list(range(m)))
+        return grouped_matmul_finalize_routing(*call, num_rows=tokens, implementation=backend)
+
+    out, pull_back = jax.vjp(finalize, np.ones((m, k), traits(backend).decodes[0]))
+    results = (out, *pull_back(jnp.ones_like(out)))
+    assert [x.shape for x in results] == [(tokens, n), (m, k)]
+    assert not any(x.any() for x in results)
 
 
 @each_float_backend
@@ -184,6 +266,7 @@ def test_quantized_calls_raise_instead_of_giving_a_zero_gradient():
         (lambda x: quantize_int8(x)[1], x),
         (lambda scale: grouped_matmul(rows, packed, [2], x_scale=scale), x[:, 0]),
         (lambda scale: grouped_matmul(rows, Int4Weights(packed.packed, scale), [2]), packed.scale),
+        (lambda scale: grouped_matmul(x, Int4Weights(packed.packed, scale), [2]), packed.scale),
     ]:
         with pytest.raises(NotImplementedError, match="no gradient") as caught:
             jax.grad(lambda at, function=function: function(at).sum())(point)
@@ -194,6 +277,29 @@ def test_quantized_calls_raise_instead_of_giving_a_zero_gradient():
         return grouped_matmul_finalize_routing(rows, packed, [2], [0, 1], **options).sum()
 
     assert_close(jax.grad(with_shared)(x), 3 * x)
+
+
+@pytest.mark.parametrize("kind", ["int8", "mxfp4", "nvfp4", "fp8"])
+def test_each_float_array_of_quantized_weights_raises_if_it_is_differentiated(kind, rng):
+    weights, x = draw_weights(rng, kind, (1, 32, 8), offset=True)[0], np.ones((2, 32), "f4")
+    parts = {name: part for name, part in vars(weights).items() if part is not None}
+    floats = [name for name, part in parts.items() if jnp.issubdtype(part.dtype, jnp.floating)]
+    assert "scale" in floats
+    for name in floats:
+
+        def total(x, part, name=name):
+            return grouped_matmul(x, dataclasses.replace(weights, **{name: part}), [2]).sum()
+
+        with pytest.raises(NotImplementedError, match=r"no gradient: .* dequantize\(\)"):
+            jax.eval_shape(jax.grad(jax.checkpoint(total), (0, 1)), x, parts[name])
+
+
+def test_a_result_that_the_loss_ignores_gives_zeros():
+    def second(x, w):
+        return jax.jit(lambda x, w: (grouped_matmul(x, w, [2]), x.sum()))(x, w)[1]
+
+    x, w = np.ones((2, 8), "f4"), np.ones((1, 8, 8), "f4")
+    assert_same_bits(jax.grad(second, (0, 1))(x, w), (x, 0 * w))
 
 
 @pytest.mark.optimized
@@ -223,7 +329,7 @@ GOOD = {
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("x", np.ones((4, 6), "f4")),
+        ("x", np.ones((4, 6), "i2")),
         ("x", np.ones((4, 5), "i1")),
         ("x", [[128] * 6] * 4),
         ("weights", np.ones((2, 6, 1), "i4")),

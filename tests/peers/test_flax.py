@@ -153,6 +153,14 @@ def test_all_weights_go_through_flaxs_bytes_and_orbax(draw, rng, tmp_path):
         assert_same_tree(from_arrays(checkpointer.restore(tmp_path / "saved")), saved)
 
 
+def test_flaxs_bytes_keep_an_adapter_and_its_base(saved_and_target):
+    saved, target = (
+        jaxaclnn.LowRank(tree["weights"][0], *np.full((2, 1, 2, 2), fill, "f4"))
+        for fill, tree in enumerate(saved_and_target)
+    )
+    assert_same_tree(serialization.from_bytes(target, serialization.to_bytes(saved)), saved)
+
+
 def test_orbax_restores_plain_arrays_whole_or_raises(saved_and_target, tmp_path):
     saved, target = map(to_arrays, saved_and_target)
     with ocp.StandardCheckpointer() as checkpointer:
