@@ -39,7 +39,7 @@ def one_after_another(
     function: Callable[..., Any], batched: Sequence[bool], arrays: Sequence[jax.Array]
 ) -> Sequence[jax.Array]:
     """A loop, whose transpose sums the gradients of shared arrays as it goes, in float32."""
-    wide = [  # floats of one byte are quantized weights, which have no gradient
+    wide = [  # floats of one byte are the scales of quantized weights, which have no gradient
         x.astype(jnp.float32) if not own and _is_float(x) and x.itemsize == 2 else None
         for x, own in zip(arrays, batched, strict=True)
     ]
