@@ -16,9 +16,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxaclnn.core.transforms import STATIC
 from jaxaclnn.pallas import gpu, inline
-from jaxaclnn.pallas.inline import Window
+from jaxaclnn.pallas.inline import CHUNK_BYTES, Window
 
-_CHUNK_BYTES = 16  # that a thread copies at once
+UNSWIZZLED = 0  # as a buffer's widest swizzle
 _LANDED = 2**30  # as a group's number
 
 
@@ -60,7 +60,7 @@ class Copies:
         widest = widest or {}
         buffers = {
             name: gpu.swizzled(x.shape, x.dtype, widest=widest.get(name, 128))
-            if x.ndim == 3
+            if x.ndim == 3 and widest.get(name) != UNSWIZZLED
             else plain(x)
             for name, x in shapes.items()
         }
@@ -115,9 +115,11 @@ class Copies:
             self.later_groups[name][slot] = jnp.int32(0)
             poison = jnp.nan if jnp.issubdtype(target.dtype, jnp.floating) else -1  # all bits set
             target[...] = jnp.full(target.shape, poison, target.dtype)
+        elif (name, UNSWIZZLED) in self.widest:
+            inline.copy_unswizzled(source, target)
         elif isinstance(source, Window | Gather):
             swizzle, size = self.swizzle_of(name), target.dtype.itemsize
-            layout = gpu.layout_in_runs(swizzle // size, _CHUNK_BYTES // size)
+            layout = gpu.layout_in_runs(swizzle // size, CHUNK_BYTES // size)
             if isinstance(source, Window):
                 inline.copy_chunks(source, target, swizzle, layout, None)
             else:

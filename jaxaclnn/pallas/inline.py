@@ -4,7 +4,7 @@ The interpreter runs none of this. The tests run its PTX on numbers instead.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -20,9 +20,10 @@ from jaxaclnn.pallas import gpu
 
 arith, llvm, nvvm, vector = map(compat.mlir_dialect, ("arith", "llvm", "nvvm", "vector"))
 
+CHUNK_BYTES = 16  # that a thread copies at once
 _NARROW_PITCH = 2**24  # below it, a thread's first entry is within 32 bits of a tile's
 _SCALAR = plgpu.Layout.WG_SPLAT(())
-_INPUT = plgpu.RefType(write=False) if compat.DECLARES_INLINE_WRITES else plgpu.RefType()
+INPUT = plgpu.RefType(write=False) if compat.DECLARES_INLINE_WRITES else plgpu.RefType()
 
 
 class Window(NamedTuple):
@@ -48,37 +49,45 @@ def copy_chunks(
     shape, itemsize, rows = target.shape, target.dtype.itemsize, [gathered] * (gathered is not None)
     source = _with_arrays(source)
     tiles = plgpu.RefType(gpu.swizzled(shape, target.dtype, widest=swizzle).transforms)
-    types = _types_of(source, _INPUT), tiles, [layout] * len(rows)
+    types = _types_of(source, INPUT), tiles, [layout] * len(rows)
 
     @plgpu.inline_mgpu(arg_types=types)
     def copy(_: Any, source: Window, target: Any, rows: Sequence[Any]) -> None:
         tiled = layout.to_mgpu()
-        first, offsets = _first_entry(tiled), _offsets(tiled, shape)
+        first, offsets = first_entry(tiled), register_offsets(tiled, shape)
         chunks = mosaic.FragmentedArray.transfer_tiled(target, swizzle, tiled, shape, False)
         for own, _, _, to in chunks:
             row = vector.extract(own(rows[0].registers), [], [0]) if rows else None
-            address, wanted = _locate(source, itemsize, first, own(offsets), row)
-            size = arith.select(wanted, _number(16), _number(0))  # the rest is filled with zeros
-            nvvm.cp_async_shared_global(
-                to, address, 16, nvvm.LoadCacheModifierKind.CG, cp_size=size
-            )
+            _copy_chunk(to, *_locate(source, itemsize, first, own(offsets), row))
 
     copy(source, target, rows)
 
 
+def copy_unswizzled(source: Window, target: Any) -> None:
+    """A `cp.async` for each 16 bytes of a matrix that is stored row after row."""
+    (rows, columns), itemsize, source = target.shape, target.dtype.itemsize, _with_arrays(source)
+    run = CHUNK_BYTES // itemsize
+
+    @plgpu.inline_mgpu(arg_types=(_types_of(source, INPUT), plgpu.RefType()))
+    def copy(_: Any, source: Window, target: Any) -> None:
+        for chunk in _shares_of(rows * columns // run):
+            entry = arith.muli(chunk, _number(run))
+            first = [part(entry, _number(columns)) for part in (arith.divui, arith.remui)]
+            to = utils.getelementptr(utils.memref_ptr(target), [entry], _integer(8 * itemsize))
+            _copy_chunk(to, *_locate(source, itemsize, first, (0, 0)))
+
+    copy(source, target)
+
+
 def copy_words(source: Any, target: Any) -> None:
-    """A `cp.async` for each word. Spare threads repeat the others' copies."""
+    """A `cp.async` for each word."""
     (count,) = target.shape
 
-    @plgpu.inline_mgpu(arg_types=(_INPUT, plgpu.RefType()))
+    @plgpu.inline_mgpu(arg_types=(INPUT, plgpu.RefType()))
     def copy(_: Any, source: Any, target: Any) -> None:
         pointers = utils.memref_ptr(target), _global(source)
-        # Read anew, or the compiler would keep these addresses in registers all through a loop.
-        code, word = "mov.u32 $0, %tid.x;", _integer(32)
-        thread = utils.inline_ptx(code, result_types=word, has_side_effects=True)
-        for first in range(0, count, gpu.THREADS):
-            own = arith.remui(arith.addi(thread, _number(first)), _number(count))
-            words = (utils.getelementptr(pointer, [own], word) for pointer in pointers)
+        for own in _shares_of(count):
+            words = (utils.getelementptr(pointer, [own], _integer(32)) for pointer in pointers)
             nvvm.cp_async_shared_global(*words, 4, nvvm.LoadCacheModifierKind.CA)
 
     copy(source, target)
@@ -127,10 +136,10 @@ def store(target: Window, values: jax.Array, layout: Any) -> None:
 
     @plgpu.inline_mgpu(arg_types=(_types_of(target, plgpu.RefType()), layout))
     def write(_: Any, target: Window, values: Any) -> None:
-        first, count = _first_entry(values.layout), values.layout.vector_length * itemsize // 4
+        first, count = first_entry(values.layout), values.layout.vector_length * itemsize // 4
         operands = ", ".join(f"${1 + word}" for word in range(count))
         code = f"st.global{f'.v{count}' * (count > 1)}.b32 [$0], {{{operands}}};"
-        offsets = _offsets(values.layout, values.shape)
+        offsets = register_offsets(values.layout, values.shape)
         for register, offset in zip(values.registers.flat, offsets.flat, strict=True):
             address, wanted = _locate(target, itemsize, first, offset)
             packed = utils.bitcast(register, ir.VectorType.get((count,), _integer(32)))
@@ -138,6 +147,21 @@ def store(target: Window, values: jax.Array, layout: Any) -> None:
             utils.inline_ptx(code, llvm.ptrtoint(_integer(64), address), *words, predicate=wanted)
 
     write(target, values)
+
+
+def _copy_chunk(target: Any, source: Any, wanted: Any) -> None:
+    size = arith.select(wanted, _number(CHUNK_BYTES), _number(0))  # the rest is filled with zeros
+    kind = nvvm.LoadCacheModifierKind.CG
+    nvvm.cp_async_shared_global(target, source, CHUNK_BYTES, kind, cp_size=size)
+
+
+def _shares_of(count: int) -> Iterator[Any]:
+    """A thread's share of so many copies, by their numbers. Spare threads repeat the others'."""
+    # Read anew, or the compiler would keep the addresses in registers all through a loop.
+    code = "mov.u32 $0, %tid.x;"
+    thread = utils.inline_ptx(code, result_types=_integer(32), has_side_effects=True)
+    for first in range(0, count, gpu.THREADS):
+        yield arith.remui(arith.addi(thread, _number(first)), _number(count))
 
 
 def _with_arrays(window: Window) -> Window:
@@ -148,7 +172,7 @@ def _types_of(window: Window, matrix: Any) -> Window:
     return Window(matrix, *jax.tree.map(lambda _: _SCALAR, window[1:]))
 
 
-def _first_entry(layout: Any) -> list[Any]:
+def first_entry(layout: Any) -> list[Any]:
     """The row and the column of a thread's first register."""
     origin = (0,) * (2 + layout.tiled_tiling_rank)
     units = [
@@ -162,7 +186,7 @@ def _first_entry(layout: Any) -> list[Any]:
     ]
 
 
-def _offsets(layout: Any, shape: tuple[int, ...]) -> np.ndarray:
+def register_offsets(layout: Any, shape: tuple[int, ...]) -> np.ndarray:
     """For each register, how many rows and columns it is from the first."""
     offsets = np.empty(layout.registers_shape(shape), object)
     for index in np.ndindex(offsets.shape):

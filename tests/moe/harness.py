@@ -86,7 +86,7 @@ def traits(backend):
     if isinstance(backend, TpuGroupedMatmulTiles):
         return Traits(Sizes(139, 300, 1064), floats=("bfloat16",), decodes=())
     if is_for_gpu(backend):
-        return Traits(Sizes(69, 384, 296), floats=("bfloat16", "float16"), decodes=())
+        return Traits(Sizes(69, 384, 296), floats=("bfloat16", "float16"), decodes=("bfloat16",))
     if backend == "cpu":
         return Traits(Sizes(69, 300, 296))
     if backend == "ascend":  # CANN rounds partial products to float16

@@ -62,7 +62,7 @@ def test_unpack(registers, on_numbers, planes, kept, rng):
 @pytest.mark.parametrize("planes", [2, 4])
 def test_interleave(registers, on_numbers, planes, rng):
     sums = rng.integers(-(2**31), 2**31, (planes, 64, 24), "i4")
-    meaning = registers.interleave(list(jnp.asarray(sums)), interpret=True)
+    meaning = registers.interleave(list(jnp.asarray(sums)), planes, interpret=True)
     want = np.stack([by_thread(strip, registers.strip_layout(planes)) for strip in meaning], 1)
     pairs = [by_thread(plane, registers.plgpu.Layout.WGMMA).view("i4,i4") for plane in sums]
     got = [

@@ -10,6 +10,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxaclnn.moe.gpu.place import Place, Strips
 from jaxaclnn.moe.gpu.products import Product
 from jaxaclnn.moe.gpu.schedule import Schedule, Tile, tiles_of
 from jaxaclnn.pallas import gpu, mma
@@ -86,3 +87,11 @@ def launch(
         interpret=call.interpret,
         reduction_scratch_bytes=0,
     )
+
+
+def store_strips(place: Place, strips: Strips, out: Any) -> None:
+    """Those of their rows that are the expert's own."""
+    for number, strip in enumerate(strips):
+        top, left = place.rows(number).start, place.out_columns.start
+        window = Window(out, top, left, place.tile.stop - top)
+        mma.store(window, strip, place.layout, place.geometry.tiles.interpret)

@@ -15,10 +15,10 @@ from jaxaclnn.core.numerics import round_up
 from jaxaclnn.moe.ampere import blocks
 from jaxaclnn.moe.ampere.blocks import Stream
 from jaxaclnn.moe.ampere.tiles import ROWS_AT_ONCE
-from jaxaclnn.moe.gpu import product, registers
+from jaxaclnn.moe.gpu import product
 from jaxaclnn.moe.gpu.geometry import CHUNK, HALFWORDS, Geometry
 from jaxaclnn.moe.gpu.operands import Operands
-from jaxaclnn.moe.gpu.product import Strips
+from jaxaclnn.moe.gpu.place import Strips
 from jaxaclnn.moe.gpu.products import Product
 from jaxaclnn.moe.gpu.schedule import Tile, plan_tiles
 from jaxaclnn.pallas import mma
@@ -91,15 +91,10 @@ def _compute(geometry: Geometry, operands: Operands, tile: Tile, out: Any, copie
     stream = Stream(
         copies, geometry.tiles.stages, functools.partial(_fill, geometry, operands, tile)
     )
-    share, layout = (
-        _Share(geometry, operands, tile, stream),
-        registers.strip_layout(geometry.planes),
-    )
+    share = _Share(geometry, tile, operands, stream)
     stream.begin()
     strips, _ = product.product(share, jnp.int32(0))
-    for number, strip in enumerate(strips):
-        top, left = share.rows(number).start, share.out_columns.start
-        mma.store(Window(out, top, left, tile.stop - top), strip, layout, geometry.tiles.interpret)
+    blocks.store_strips(share, strips, out)
     copies.wait()  # a block must not end while a copy into its memory is on its way
 
 

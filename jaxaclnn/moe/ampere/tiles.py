@@ -6,7 +6,7 @@ from jaxaclnn.core import arguments
 from jaxaclnn.core.numerics import round_up
 from jaxaclnn.dispatch.chips import Chip
 from jaxaclnn.errors import require
-from jaxaclnn.moe.gpu.geometry import HALFWORDS, STRIP, Geometry
+from jaxaclnn.moe.gpu.geometry import HALFWORDS, STRIP, DecodedGeometry, packed_geometry
 from jaxaclnn.moe.packed import Packed
 from jaxaclnn.moe.problem import Problem
 
@@ -68,8 +68,10 @@ def default_tiles(chip: Chip, problem: Problem) -> AmpereGroupedMatmulTiles:
     rows = next((size for size in (8, 16, 32, 64) if 1.5 * mean <= size), 128)
     tiles = AmpereGroupedMatmulTiles(rows, 128, 4)
     if isinstance(problem.weights, Packed):
-        while Geometry.of(problem, tiles).sum_registers > 128:
+        while packed_geometry(problem, tiles).sum_registers > 128:
             tiles = replace(tiles, rows=tiles.rows - STRIP)
+        if not problem.multiplies_integers:
+            tiles = _for_decoded_weights(tiles, chip, problem)
     elif rows > 32:
         tiles = replace(tiles, depth=64)
     while tiles.stages > 2 and _shared_bytes(tiles, problem) > chip.gpu.shared_bytes_of_each(2):
@@ -77,10 +79,20 @@ def default_tiles(chip: Chip, problem: Problem) -> AmpereGroupedMatmulTiles:
     return tiles
 
 
+def _for_decoded_weights(
+    tiles: AmpereGroupedMatmulTiles, chip: Chip, problem: Problem
+) -> AmpereGroupedMatmulTiles:
+    """Rows of floats take twice the room, so fewer fit. A transposed stage has only one depth."""
+    tiles = tiles if problem.transposed else replace(tiles, depth=64)
+    while _shared_bytes(replace(tiles, stages=2), problem) > chip.gpu.shared_bytes:
+        tiles = replace(tiles, rows=tiles.rows // 2)
+    return tiles
+
+
 def tile_refusal(tiles: AmpereGroupedMatmulTiles, chip: Chip, problem: Problem) -> str | None:
     """Why a multiprocessor cannot hold these tiles, if it cannot."""
     if isinstance(problem.weights, Packed):
-        needs = Geometry.of(problem, tiles).sum_registers
+        needs = packed_geometry(problem, tiles).sum_registers
         if needs > _SUM_REGISTERS:
             return f"their sums need {needs} registers, and {_SUM_REGISTERS} are free"
     if (needs := _shared_bytes(tiles, problem)) > (most := chip.gpu.shared_bytes):
@@ -97,7 +109,10 @@ def _shared_bytes(tiles: AmpereGroupedMatmulTiles, problem: Problem) -> int:
     if not isinstance(problem.weights, Packed):
         rows = max(FloatGeometry(tiles).tile_rows, ROWS_AT_ONCE)
         return tiles.stages * tiles.depth * (rows + COLUMNS)
-    geometry = Geometry.of(problem, tiles)
+    geometry = packed_geometry(problem, tiles)
+    if isinstance(geometry, DecodedGeometry):
+        x = 2 * geometry.depth * round_up(tiles.rows, ROWS_AT_ONCE)
+        return tiles.stages * (geometry.block_bytes + x) + (1 + geometry.has_offset) * _KIB
     stage = geometry.depth * (2 * HALFWORDS + round_up(geometry.operand_rows, ROWS_AT_ONCE))
     scales = round_up(tiles.stages * geometry.groups_per_stage * geometry.columns * 4, _KIB)
     return tiles.stages * stage + (1 + geometry.has_offset) * scales

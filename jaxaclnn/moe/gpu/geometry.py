@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxaclnn.core.numerics import ceil_div, round_up
-from jaxaclnn.moe.packed import Packed
+from jaxaclnn.moe.packed import Element, Packed
 from jaxaclnn.moe.problem import Problem
 
 HALFWORDS = 64  # a tile's width in weights' storage: each becomes one row of a product
 CHUNK = 64  # the least k of an integer wgmma whose left operand is in registers
 STRIP = 8  # the rows of x come in these, for TMA, wgmma and mma
+BLOCK = 128  # the most of k that a stage decodes; transposed, its columns too
 COMBINE_UNIT = 128  # of the width of the rows that are summed: a column for each thread
 
 
@@ -30,10 +31,34 @@ class Shares:
 
 
 @dataclass(frozen=True)
-class Geometry(Shares):
+class PackedGeometry(Shares):
     """How a call with quantized weights is cut up by some tiles."""
 
     planes: int  # the columns in a halfword
+
+    @property
+    def columns(self) -> int:
+        """Of a warpgroup's results."""
+        return self.planes * HALFWORDS
+
+    @property
+    def adjacent_columns(self) -> int:
+        """Of the results that one thread holds."""
+        return self.planes
+
+    @property
+    def tile_rows(self) -> int:
+        return self.row_shares * self.tiles.rows
+
+    @property
+    def tile_columns(self) -> int:
+        return self.column_shares * self.columns
+
+
+@dataclass(frozen=True)
+class Geometry(PackedGeometry):
+    """With int8 rows and integer weights."""
+
     k: int
     groups: int
     has_bias: bool
@@ -43,21 +68,8 @@ class Geometry(Shares):
     def of(cls, problem: Problem, tiles: Any) -> "Geometry":
         weights = problem.weights
         assert isinstance(weights, Packed)
-        planes = 4 if weights.has_nibbles else 2
         extras = problem.bias is not None, weights.offset is not None
-        return cls(tiles, planes, weights.shape[1], weights.groups, *extras)
-
-    @property
-    def columns(self) -> int:
-        return self.planes * HALFWORDS
-
-    @property
-    def tile_rows(self) -> int:
-        return self.row_shares * self.tiles.rows
-
-    @property
-    def tile_columns(self) -> int:
-        return self.column_shares * self.columns
+        return cls(tiles, planes_of(weights), weights.shape[1], weights.groups, *extras)
 
     @property
     def size(self) -> int:
@@ -90,6 +102,85 @@ class Geometry(Shares):
         """With several scale groups, float totals live beside the integer sums."""
         rows = self.operand_rows + (self.tiles.rows if self.groups > 1 else 0)
         return rows * self.planes // 2
+
+
+@dataclass(frozen=True)
+class DecodedGeometry(PackedGeometry):
+    """With weights that are decoded to bfloat16. A stage holds a block of them, and its scales."""
+
+    element: Element
+    scale_type: Any
+    has_offset: bool
+    group_size: int | None  # None for a single group
+    transposed: bool
+    x_columns: int
+
+    @classmethod
+    def of(cls, problem: Problem, tiles: Any) -> "DecodedGeometry":
+        weights = problem.weights
+        assert isinstance(weights, Packed)
+        size = weights.group_size if weights.groups > 1 else None
+        kind = weights.element, weights.scale.dtype, weights.offset is not None, size
+        return cls(tiles, planes_of(weights), *kind, problem.transposed, problem.x.shape[1])
+
+    @property
+    def columns(self) -> int:
+        return BLOCK if self.transposed else super().columns
+
+    @property
+    def adjacent_columns(self) -> int:
+        return 1 if self.transposed else self.planes
+
+    @property
+    def depth(self) -> int:
+        """A stage's share of the columns of x."""
+        forward = min(self.tiles.depth, BLOCK, round_up(self.x_columns, CHUNK))
+        return BLOCK if self.transposed else forward
+
+    @property
+    def steps(self) -> int:
+        return ceil_div(self.x_columns, self.depth)
+
+    @property
+    def block(self) -> tuple[int, int]:
+        """Its k and n."""
+        return (self.columns, self.depth) if self.transposed else (self.depth, self.columns)
+
+    @property
+    def halfwords_shape(self) -> tuple[int, int]:
+        return self.block[0], self.block[1] // self.planes
+
+    @property
+    def rows_to_a_scale(self) -> int:
+        """Within a block, which holds whole groups or lies in one."""
+        return min(self.group_size or BLOCK, self.block[0])
+
+    @property
+    def scales_shape(self) -> tuple[int, int]:
+        return self.block[0] // self.rows_to_a_scale, self.block[1]
+
+    @property
+    def block_bytes(self) -> int:
+        """With its scales and offsets."""
+        scales = math.prod(self.scales_shape) * self.scale_type.itemsize * (1 + self.has_offset)
+        return 2 * math.prod(self.halfwords_shape) + scales
+
+    @property
+    def products(self) -> int:
+        """That a warpgroup sums, each for 64 columns of the results."""
+        return self.columns // HALFWORDS
+
+    @property
+    def sum_registers(self) -> int:
+        return self.tiles.rows * self.products // 2
+
+
+def packed_geometry(problem: Problem, tiles: Any) -> Geometry | DecodedGeometry:
+    return (Geometry if problem.multiplies_integers else DecodedGeometry).of(problem, tiles)
+
+
+def planes_of(weights: Packed) -> int:
+    return 4 if weights.has_nibbles else 2
 
 
 def quantizes_rows_of(k: int) -> bool:

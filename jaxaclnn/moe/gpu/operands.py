@@ -1,4 +1,4 @@
-"""The layout in which the kernels for quantized weights take their operands."""
+"""The layout in which the kernels for int8 rows take their operands."""
 
 from typing import Any, NamedTuple
 
@@ -53,11 +53,11 @@ def with_rows(problem: Problem, geometry: Geometry, x: jax.Array, factors: jax.A
         lambda array: padded_to(array, geometry.tile_columns),
         (weights.scale, weights.offset, problem.bias),
     )
-    return Operands(x, _halfwords(weights), scale, offset, bias, factors, x_sums)
+    return Operands(x, halfwords_of(weights), scale, offset, bias, factors, x_sums)
 
 
-def _halfwords(weights: Packed) -> jax.Array:
+def halfwords_of(weights: Packed) -> jax.Array:
     """The same bytes, unless a row has to be padded to the 16 that a copy steps by."""
     if weights.has_nibbles:
         return padded_to(weights.elements, 4).view(jnp.int16)
-    return padded_to(weights.elements, 16).view(jnp.int16)
+    return padded_to(weights.elements.view(jnp.int8), 16).view(jnp.int16)

@@ -17,19 +17,15 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxaclnn.moe.gpu import registers
 from jaxaclnn.moe.gpu.geometry import CHUNK, STRIP, Geometry
 from jaxaclnn.moe.gpu.operands import Operands
-from jaxaclnn.moe.gpu.schedule import Tile
-from jaxaclnn.pallas import gpu
-
-Strips = list[jax.Array]  # each [8, columns]
+from jaxaclnn.moe.gpu.place import Place, Strips
 
 
 @dataclass(frozen=True)
-class Share(ABC):
+class Share(Place, ABC):
     """A family supplies the loads and products. Its cursor says which stage comes next."""
 
     geometry: Geometry
     operands: Operands
-    tile: Tile
 
     @abstractmethod
     def long_sums(self, cursor: Any, steps: int) -> tuple[Sequence[jax.Array], Any]:
@@ -47,37 +43,6 @@ class Share(ABC):
     def scales(self, slot: Any, number: Any) -> list[Any]:
         """Of one of a stage's groups: the scales, and any offsets."""
 
-    @property
-    def row_share(self) -> Any:
-        return gpu.warpgroup() if self.geometry.row_shares > 1 else 0
-
-    @property
-    def column_share(self) -> Any:
-        return gpu.warpgroup() if self.geometry.column_shares > 1 else 0
-
-    @property
-    def columns(self) -> Any:
-        return self._columns_of(self.tile.column_tile)
-
-    @property
-    def out_columns(self) -> Any:
-        return self._columns_of(self.tile.out_tile)
-
-    def _columns_of(self, tile: Any) -> Any:
-        place = tile * self.geometry.column_shares + self.column_share
-        return pl.ds(place * self.geometry.columns, self.geometry.columns)
-
-    def rows(self, strip: int) -> Any:
-        top = self.tile.top + self.row_share * self.geometry.tiles.rows + strip * STRIP
-        return pl.ds(top, STRIP)
-
-    def spread(self, vector: Any, axis: int) -> jax.Array:
-        """Loads a vector, and repeats it to fill a strip in which it runs along `axis`."""
-        layout = registers.strip_layout(self.geometry.planes)
-        values = plgpu.load(vector, layout=layout.reduce(1 - axis), optimized=False)
-        strip = lax.broadcast_in_dim(values, (STRIP, self.geometry.columns), (axis,))
-        return plgpu.layout_cast(strip, layout)
-
 
 def product(share: Share, cursor: jax.Array) -> tuple[Strips, jax.Array]:
     """The finished float32 results, and the next cursor."""
@@ -89,8 +54,7 @@ def product(share: Share, cursor: jax.Array) -> tuple[Strips, jax.Array]:
     if operands.bias is not None:
         bias = share.spread(operands.bias.at[share.tile.expert, share.columns], 1)
         totals = [total + bias for total in totals]
-    factors = (share.spread(operands.factors.at[share.rows(i)], 0) for i in range(len(totals)))
-    return [total * factor for total, factor in zip(totals, factors, strict=True)], cursor
+    return share.times_row_factors(totals, operands.factors), cursor
 
 
 def _sum_of_groups(share: Share, cursor: jax.Array) -> tuple[Strips, jax.Array]:
@@ -105,7 +69,7 @@ def _sum_of_groups(share: Share, cursor: jax.Array) -> tuple[Strips, jax.Array]:
         return share.in_stage(carry[1], lambda slot: _add_stage(share, step, slot, carry[0]))
 
     zero = jnp.zeros((STRIP, geometry.columns), jnp.float32)
-    zero = plgpu.layout_cast(zero, registers.strip_layout(geometry.planes))
+    zero = plgpu.layout_cast(zero, share.layout)
     first = [zero] * (geometry.tiles.rows // STRIP), cursor
     if geometry.groups_per_stage:
         return lax.fori_loop(0, geometry.steps, add_short_groups, first)
@@ -138,7 +102,7 @@ def _long_group(share: Share, group: Any, steps: int, cursor: Any) -> tuple[Stri
 def _scaled(
     share: Share, group: Any, sums: Sequence[jax.Array], scale_ref: Any, offset_ref: Any = None
 ) -> Strips:
-    exact = registers.interleave(sums, share.geometry.tiles.interpret)
+    exact = registers.interleave(sums, len(sums), share.geometry.tiles.interpret)
     if share.geometry.has_bias:
         exact = [strip - exact[-1] for strip in exact[:-1]]
     scale = share.spread(scale_ref, 1)

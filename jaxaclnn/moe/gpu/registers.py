@@ -69,7 +69,7 @@ def unpack(halfwords: jax.Array, planes: int, kept: range, interpret: bool) -> l
         words = _each(lambda pair: utils.bitcast(pair, _integer(32)), source.registers)
         four_bytes = ir.VectorType.get((4,), _integer(8))
         return [
-            _array(_each(lambda word: utils.bitcast(word, four_bytes), plane), result)
+            array_of(_each(lambda word: utils.bitcast(word, four_bytes), plane), result)
             for plane in unpack_registers(words, planes, kept, _MOSAIC)
         ]
 
@@ -91,19 +91,24 @@ def unpack_registers(words: np.ndarray, planes: int, kept: range, do: Instructio
     return list(result)
 
 
-def interleave(sums: Sequence[jax.Array], interpret: bool) -> list[jax.Array]:
-    """Each plane's int32 [64, rows] as strips of [8, columns], with the columns in order."""
-    planes, strips = len(sums), sums[0].shape[1] // STRIP
+def interleave(sums: Sequence[jax.Array], planes: int, interpret: bool) -> list[jax.Array]:
+    """Each plane's [64, rows] as strips of [8, columns], with the columns in order.
+
+    Further sets of so many `planes` go side by side.
+    """
+    strips, sets = sums[0].shape[1] // STRIP, range(0, len(sums), planes)
     if interpret:
-        return list(jnp.stack([plane.T for plane in sums], -1).reshape(strips, STRIP, -1))
+        each = [jnp.stack([plane.T for plane in sums[i : i + planes]], -1) for i in sets]
+        return list(jnp.stack(each, 1).reshape(strips, STRIP, -1))
 
-    shape = STRIP, planes * HALFWORDS
-    result = plgpu.ShapeDtypeStruct(shape, np.dtype("int32"), strip_layout(planes))
+    shape = STRIP, len(sums) * HALFWORDS
+    result = plgpu.ShapeDtypeStruct(shape, sums[0].dtype, strip_layout(planes))
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.Layout.WGMMA,) * planes, return_type=[result] * strips)
+    @plgpu.inline_mgpu(arg_types=(plgpu.Layout.WGMMA,) * len(sums), return_type=[result] * strips)
     def regroup(_: Any, *sources: Any) -> list[Any]:
-        registers = interleave_registers([source.registers for source in sources], _MOSAIC)
-        return [_array(strip, result) for strip in registers]
+        registers = [source.registers for source in sources]
+        each = [interleave_registers(registers[i : i + planes], _MOSAIC) for i in sets]
+        return [array_of(strip, result) for strip in np.stack(each, 1)]
 
     return regroup(*sums)
 
@@ -122,7 +127,7 @@ def _integer(bits: int) -> Any:
     return ir.IntegerType.get_signless(bits)
 
 
-def _word(value: int) -> Any:
+def constant(value: int) -> Any:
     return utils.c(int(np.uint32(value).view(np.int32)), _integer(32))
 
 
@@ -130,16 +135,17 @@ def _each(function: Callable[[Any], Any], registers: np.ndarray) -> np.ndarray:
     return np.frompyfunc(function, 1, 1)(registers)
 
 
-def _array(registers: np.ndarray, kind: Any) -> Any:
+def array_of(registers: np.ndarray, kind: Any) -> Any:
     layout = kind.layout.to_mgpu()
     shaped = registers.reshape(layout.registers_shape(kind.shape))
-    return compat.array_in_registers(shaped, layout, is_signed=True)
+    is_signed = True if jnp.issubdtype(kind.dtype, jnp.integer) else None
+    return compat.array_in_registers(shaped, layout, is_signed=is_signed)
 
 
 _MOSAIC = Instructions(
-    select_bytes=lambda low, high, picks: utils.prmt(low, high, _word(picks)),
-    shift_left=lambda word, bits: arith.shli(word, _word(bits)),
-    mask=lambda word, bits: arith.andi(word, _word(bits)),
+    select_bytes=lambda low, high, picks: utils.prmt(low, high, constant(picks)),
+    shift_left=lambda word, bits: arith.shli(word, constant(bits)),
+    mask=lambda word, bits: arith.andi(word, constant(bits)),
     element=lambda pair, place: vector.extract(pair, [], [place]),
-    join=lambda parts: vector.from_elements(ir.VectorType.get((len(parts),), _integer(32)), parts),
+    join=lambda parts: vector.from_elements(ir.VectorType.get((len(parts),), parts[0].type), parts),
 )

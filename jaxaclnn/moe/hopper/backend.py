@@ -1,10 +1,11 @@
 """Which calls the Hopper kernels take."""
 
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jaxaclnn.dispatch import Backend, TileSize
 from jaxaclnn.dispatch.chips import Chip
-from jaxaclnn.moe.gpu.geometry import CHUNK, COMBINE_UNIT, HALFWORDS
+from jaxaclnn.moe.gpu.geometry import BLOCK, CHUNK, COMBINE_UNIT, HALFWORDS
 from jaxaclnn.moe.hopper.tiles import (
     SQUARE,
     WARPGROUPS,
@@ -23,7 +24,7 @@ def _refusal(chip: Chip, problem: Problem) -> str | None:
     weights = problem.weights
     reason: str | None
     if isinstance(weights, Packed) and not problem.multiplies_integers:
-        reason = "the kernel takes quantized weights only with int8 rows"
+        reason = _decoding_refusal(problem.x.dtype, weights)
     elif isinstance(weights, Packed):
         reason = _group_refusal(weights)
     elif weights.dtype not in _HALVES or (
@@ -42,6 +43,18 @@ def _group_refusal(weights: Packed) -> str | None:
         return (
             f"scale groups of {k // groups} rows; the kernel takes one group, or groups of 32 or "
             f"a multiple of {CHUNK}"
+        )
+    return None
+
+
+def _decoding_refusal(rows: DTypeLike, weights: Packed) -> str | None:
+    size = weights.group_size
+    if rows not in (jnp.bfloat16, jnp.int8):
+        return f"the kernel decodes weights to bfloat16, so float rows must be that, not {rows}"
+    if weights.groups > 1 and size not in (16, 32, 64) and size % BLOCK:
+        return (
+            f"scale groups of {size} rows; with float rows the kernel takes one group, or groups "
+            f"of 16, 32, 64 or a multiple of {BLOCK}"
         )
     return None
 
@@ -104,7 +117,7 @@ FORWARD = Backend(
     default_tiles,
     _refusal,
     tile_refusal=tile_refusal,
-    exported_only_if_named=lambda _, problem: not isinstance(problem.weights, Packed),
+    exported_only_if_named=lambda _, problem: not problem.multiplies_integers,
     tile_size=_tile_size,
 )
 WEIGHT_GRADIENT = FORWARD.for_pass(_weight_gradient)

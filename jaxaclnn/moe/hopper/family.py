@@ -1,6 +1,6 @@
 """These kernels, as the passes call them."""
 
 from jaxaclnn.moe.gpu.passes import Family
-from jaxaclnn.moe.hopper import floats, quantized
+from jaxaclnn.moe.hopper import decoded, floats, quantized
 
-FAMILY = Family(quantized.product_of, floats.laid_out)
+FAMILY = Family(quantized.product_of, decoded.product_of, floats.laid_out)

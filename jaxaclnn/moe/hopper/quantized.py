@@ -7,20 +7,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxaclnn.moe.gpu import product
 from jaxaclnn.moe.gpu.geometry import HALFWORDS, STRIP, Geometry
 from jaxaclnn.moe.gpu.operands import Operands
-from jaxaclnn.moe.gpu.product import Strips
+from jaxaclnn.moe.gpu.place import Strips
 from jaxaclnn.moe.gpu.products import Product
-from jaxaclnn.moe.gpu.schedule import Schedule, Tile, plan_tiles, tiles_of
-from jaxaclnn.moe.hopper import stages
-from jaxaclnn.moe.hopper.tiles import WARPGROUPS
-from jaxaclnn.moe.hopper.walk import Walk, blocks_for, spare_rows
-from jaxaclnn.pallas import gpu
+from jaxaclnn.moe.gpu.schedule import Tile, plan_tiles
+from jaxaclnn.moe.hopper import stages, strips
 from jaxaclnn.pallas.ring import Ring
 
 
@@ -49,9 +45,9 @@ class _Share(product.Share):
 
     def in_stage(self, cursor: Any, body: Callable[[Any], Strips]) -> tuple[Strips, Any]:
         self.ring.wait(cursor)
-        strips = body(cursor)
+        totals = body(cursor)
         self.ring.release(cursor)
-        return strips, self.ring.after(cursor)
+        return totals, self.ring.after(cursor)
 
     def short_sums(self, slot: Any, base: Any, span: range) -> Sequence[jax.Array]:
         return self._fresh_sums(functools.partial(self._multiply, slot, base, span))[0]
@@ -79,69 +75,10 @@ class _Share(product.Share):
         plgpu.wgmma_wait(0)
 
 
-def _launch(call: Product, out: jax.ShapeDtypeStruct, clears: bool) -> jax.Array:
-    geometry, blocks = call.geometry, blocks_for(call, out.shape[1])
-    staging = jax.ShapeDtypeStruct((blocks, WARPGROUPS, STRIP, geometry.columns), jnp.float32)
-    return gpu.launch(
-        functools.partial(_kernel, geometry, clears),
-        [call.schedule, call.operands],
-        name="grouped_matmul",
-        out_shape=[out, staging],
-        grid={"block": blocks},
-        warpgroups=WARPGROUPS + 1,
-        scratch_shapes=[stages.scratch(geometry)],
-        interpret=geometry.tiles.interpret,
-        reduction_scratch_bytes=0,
-    )[0]
+def _multiply(
+    ring: Ring, geometry: Geometry, operands: Operands, tile: Tile, slot: jax.Array
+) -> tuple[Strips, jax.Array]:
+    return product.product(_Share(geometry, tile, operands, ring), slot)
 
 
-def _kernel(
-    geometry: Geometry,
-    clears: bool,
-    schedule: Schedule,
-    operands: Operands,
-    out_ref: Any,
-    staging: Any,
-    ring: Ring,
-) -> None:
-    def load(tile: Tile, slot: jax.Array) -> jax.Array:
-        fill = functools.partial(stages.fill, ring, geometry, operands, tile)
-        return ring.go_round(geometry.steps, fill, slot)
-
-    def compute(tile: Tile, slot: jax.Array) -> jax.Array:
-        share = _Share(geometry, operands, tile, ring)
-        strips, slot = product.product(share, slot)
-        own_staging = staging.at[lax.axis_index("block"), gpu.warpgroup()]
-        for number, strip in enumerate(strips):
-            _store(share, share.rows(number), strip, out_ref, own_staging)
-        return slot
-
-    def clear(row: jax.Array) -> None:
-        @pl.loop(0, out_ref.shape[1], step=geometry.columns)
-        def _(column: jax.Array) -> None:
-            out_ref[row, pl.ds(column, geometry.columns)] = jnp.zeros(geometry.columns, jnp.float32)
-
-    def finish() -> None:
-        if clears:
-            spare_rows(schedule, out_ref.shape[0])(clear)
-
-    walk = Walk(*tiles_of(schedule, out_ref.shape[1], geometry.tile_columns))
-    walk.run(ring, load, compute, finish)
-
-
-def _store(share: _Share, rows: Any, strip: jax.Array, out_ref: Any, staging: Any) -> None:
-    """Stores the rows of a strip that are the expert's own; the others are another block's."""
-    low = jnp.maximum(share.tile.start - rows.start, 0)
-    high = jnp.minimum(share.tile.stop - rows.start, STRIP)
-
-    @pl.when(high - low == STRIP)
-    def _() -> None:
-        out_ref[rows, share.out_columns] = strip
-
-    @pl.when((high > low) & (high - low < STRIP))
-    def _() -> None:  # a store cannot be masked, so the strip is put aside and copied by the row
-        staging[...] = strip
-
-        @pl.loop(low, high)
-        def _(row: jax.Array) -> None:
-            out_ref[rows.start + row, share.out_columns] = staging[row]
+_launch = strips.Kernel("grouped_matmul", stages.scratch, stages.fill, _multiply).launch

@@ -23,16 +23,20 @@ class Buffers(NamedTuple):
     scales: Any  # if a stage holds whole groups: their scales, then any offsets; [groups, columns]
 
 
+def halfwords_buffer(*shape: int) -> Any:
+    """Not cut into tiles, which would make TMA want k and n in multiples of them."""
+    swizzle = plgpu.SwizzleTransform(2 * shape[-1])  # type: ignore[abstract]
+    return plgpu.SMEM(shape, jnp.int16, transforms=(swizzle,))
+
+
 def scratch(geometry: Geometry) -> Ring:
     stages, depth = geometry.tiles.stages, geometry.depth
     by_rows, by_columns = (stages, geometry.row_shares), (stages, geometry.column_shares)
     scale = plgpu.SMEM((*by_columns, geometry.groups_per_stage, geometry.columns), jnp.float32)
     scales = [scale] * (1 + geometry.has_offset) if geometry.groups_per_stage else []
     copies = by_rows[1] * (1 + geometry.has_bias) + by_columns[1] * (1 + len(scales))
-    # Not cut into tiles, which would make TMA want k and n in multiples of them.
-    swizzle = (plgpu.SwizzleTransform(2 * HALFWORDS),)  # type: ignore[abstract]
     buffers = Buffers(
-        plgpu.SMEM((*by_columns, depth, HALFWORDS), jnp.int16, transforms=swizzle),
+        halfwords_buffer(*by_columns, depth, HALFWORDS),
         gpu.swizzled((*by_rows, geometry.operand_rows, depth), jnp.int8, widest=CHUNK),
         scales,
     )

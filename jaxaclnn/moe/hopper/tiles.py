@@ -7,7 +7,15 @@ from jaxaclnn.core import arguments
 from jaxaclnn.core.numerics import round_up
 from jaxaclnn.dispatch.chips import SHARED_BYTES, Chip
 from jaxaclnn.errors import require
-from jaxaclnn.moe.gpu.geometry import CHUNK, HALFWORDS, STRIP, Geometry, Shares
+from jaxaclnn.moe.gpu.geometry import (
+    CHUNK,
+    HALFWORDS,
+    STRIP,
+    DecodedGeometry,
+    Geometry,
+    Shares,
+    packed_geometry,
+)
 from jaxaclnn.moe.packed import Packed
 from jaxaclnn.moe.problem import Problem
 
@@ -90,15 +98,18 @@ def default_tiles(chip: Chip, problem: Problem) -> GpuGroupedMatmulTiles:
         tiles = GpuGroupedMatmulTiles(16, "columns", 128, 3, blocks)
     elif mean <= 16:
         tiles = GpuGroupedMatmulTiles(32, "columns", 128, 6, blocks)
-    else:
+    elif problem.multiplies_integers:
         tiles = GpuGroupedMatmulTiles(32 if mean <= 48 else 128, "rows", 256, 4, blocks)
-    # With two scale groups to a chunk, the compiler keeps parts of both groups' sums.
-    spill_free = 96 if Geometry.of(problem, tiles).size < CHUNK else 128
-    while (geometry := Geometry.of(problem, tiles)).sum_registers > spill_free or not _is_legal(
+    else:  # the more rows a warpgroup takes, the fewer times a weight is decoded
+        tiles = GpuGroupedMatmulTiles(64 if mean <= 48 else 128, "columns", 128, 4, blocks)
+    # With two scale groups to a chunk, the compiler keeps parts of both groups' integer sums.
+    has_short_groups = problem.multiplies_integers and problem.weights.group_size < CHUNK
+    spill_free = 96 if has_short_groups else 128
+    while (geometry := packed_geometry(problem, tiles)).sum_registers > spill_free or not _is_legal(
         geometry
     ):
         tiles = replace(tiles, rows=tiles.rows - STRIP)
-    while _shared_bytes(Geometry.of(problem, tiles)) > SHARED_BYTES:
+    while _shared_bytes(packed_geometry(problem, tiles)) > SHARED_BYTES:
         tiles = replace(tiles, stages=tiles.stages - 1)
     return tiles
 
@@ -107,8 +118,8 @@ def tile_refusal(tiles: GpuGroupedMatmulTiles, chip: Chip, problem: Problem) -> 
     """Why a multiprocessor cannot hold these tiles, if it cannot."""
     if not isinstance(problem.weights, Packed):
         return _too_large(FloatGeometry(tiles, problem.columns).shared_bytes)
-    geometry = Geometry.of(problem, tiles)
-    if not _is_legal(geometry):
+    geometry = packed_geometry(problem, tiles)
+    if isinstance(geometry, Geometry) and not _is_legal(geometry):
         rows = geometry.operand_rows
         return f"above 32, the rows (with 8 more for a bias) must come in 16s, and these are {rows}"
     if reason := _too_large(_shared_bytes(geometry)):
@@ -126,14 +137,19 @@ def gradient_geometry(tiles: GpuGroupedMatmulTiles, n: int) -> FloatGeometry:
     return geometry
 
 
-def _is_legal(geometry: Geometry) -> bool:
-    """Whether there is an integer wgmma that wide."""
+def _is_legal(geometry: Geometry | DecodedGeometry) -> bool:
+    """Whether there is a wgmma that wide. One for floats takes any number of strips."""
+    if isinstance(geometry, DecodedGeometry):
+        return True
     return geometry.operand_rows <= 32 or geometry.operand_rows % 16 == 0
 
 
-def _shared_bytes(geometry: Geometry) -> int:
-    scales = geometry.groups_per_stage * (1 + geometry.has_offset) * geometry.columns * 4
-    weights, x = geometry.depth * 2 * HALFWORDS + scales, geometry.depth * geometry.operand_rows
+def _shared_bytes(geometry: Geometry | DecodedGeometry) -> int:
+    if isinstance(geometry, DecodedGeometry):
+        weights, x = geometry.block_bytes, 2 * geometry.depth * geometry.tiles.rows
+    else:
+        scales = geometry.groups_per_stage * (1 + geometry.has_offset) * geometry.columns * 4
+        weights, x = geometry.depth * 2 * HALFWORDS + scales, geometry.depth * geometry.operand_rows
     stage = geometry.column_shares * weights + geometry.row_shares * x
     return geometry.tiles.stages * stage + 3072  # barriers and alignment
 
