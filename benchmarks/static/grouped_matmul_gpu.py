@@ -5,6 +5,9 @@ cores' peak. Its scheduler issues one a clock, so below 1 they can hide behind t
 """
 
 import functools
+import itertools
+import math
+import re
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -17,7 +20,7 @@ from jax.experimental.pallas.ops.gpu import ragged_dot_mgpu, transposed_ragged_d
 from benchmarks import timing
 from benchmarks.grouped_matmul_calls import PRODUCTION, K, N, plain, shapes
 from benchmarks.grouped_matmul_gpu import PEER_BLOCKS, TARGET_BYTES_PER_SECOND, peer
-from benchmarks.static import ptx
+from benchmarks.static import formats, ptx
 from jaxaclnn import grouped_matmul
 from jaxaclnn.dispatch import chips
 from jaxaclnn.moe.hopper.tiles import default_tiles
@@ -26,6 +29,11 @@ from jaxaclnn.moe.weights import described
 
 # One multiprocessor's multiply-adds in a clock, and the clocks of all of them in a second.
 BFLOAT16_PEAK, INT8_PEAK, CLOCKS = 2048, 4096, 132 * 1.75e9
+# Instructions of which a scheduler has units for half a warp, so that each takes two clocks.
+HALF_RATE = {
+    "logic": r"LOP3|SHF|PRMT|F2F|IADD|LEA|(and|or|xor|lop3|shl|shr|prmt|cvt)\.",
+    "pairs": r"H(ADD|MUL|FMA)2|IMAD|fma.*x2",
+}
 
 
 def load(kernel: ptx.Kernel, peak: int) -> float:
@@ -59,6 +67,43 @@ def decode() -> None:
         clocks = loop.multiply_adds / rows / 2 * CLOCKS / TARGET_BYTES_PER_SECOND
         label = f"instructions over the clocks that {TARGET_BYTES_PER_SECOND / 1e12} TB/s allows"
         timing.line(label, loop.instructions / clocks, "")
+
+
+def clocks_of(loop: ptx.Loop) -> dict[str, float]:
+    """What a pass of a warpgroup takes of each thing that could set its pace."""
+    half_rate = {
+        name: 2 * sum(count for opcode, count in loop.opcodes.items() if re.match(start, opcode))
+        for name, start in HALF_RATE.items()
+    }
+    return {"issue": loop.instructions, "wgmma": loop.multiply_adds / BFLOAT16_PEAK, **half_rate}
+
+
+def decoding_pace(name: str) -> tuple[float, str]:
+    """The bytes a second that the inner loop keeps up with, one row an expert, and its limit."""
+    experts = formats.EXPERTS["DeepSeek-V3 up"]
+    call = formats.product(formats.FORMATS[name].shapes(experts), experts.count)
+    _, x, weights, sizes = call
+    (kernel,) = ptx.kernels(*call)
+    packed = jax.eval_shape(described, weights)
+    rows = default_tiles(chips.H100, Problem(x, packed, sizes)).rows
+    stored = sum(part.size * part.dtype.itemsize for part in jax.tree.leaves(weights))
+    read = kernel.inner_loop.multiply_adds / rows * stored / math.prod(experts)
+    limit, clocks = max(clocks_of(kernel.inner_loop).items(), key=lambda item: item[1])
+    return read / clocks * CLOCKS, limit
+
+
+def published_formats() -> None:
+    print(f"  bfloat16 rows, decoding: clocks over those of {TARGET_BYTES_PER_SECOND / 1e12} TB/s")
+    for name in formats.FORMATS:
+        pace, limit = decoding_pace(name)
+        detail = f"{limit}: up to {pace / 1e12:.1f} TB/s"
+        timing.line(f"  {name}", TARGET_BYTES_PER_SECOND / pace, detail, most=1)
+    print("  bfloat16 rows, prefill: instructions over tensor clocks")
+    experts = formats.EXPERTS["DeepSeek-V3 up"]
+    for name, transposed in itertools.product(("MXFP4", "FP8 in blocks"), (False, True)):
+        weights, m = formats.FORMATS[name].shapes(experts), experts.count * formats.ROWS["prefill"]
+        (kernel,) = ptx.kernels(*formats.product(weights, m, transposed))
+        timing.line(f"  {name}{', transposed' * transposed}", load(kernel, BFLOAT16_PEAK), "")
 
 
 def floats() -> None:
@@ -111,4 +156,5 @@ def main() -> None:
     timing.heading(f"Grouped matmul on an H100, static figures, {PRODUCTION}")
     prefill()
     decode()
+    published_formats()
     floats()

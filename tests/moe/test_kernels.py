@@ -12,9 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jax import ShapeDtypeStruct as Shape
 
+from benchmarks.static.formats import FORMATS, Experts
 from jaxaclnn import (
     AclnnError,
     AmpereGroupedMatmulTiles,
+    Fp4Weights,
     GpuGroupedMatmulTiles,
     Int4Weights,
     Int8Weights,
@@ -24,6 +26,7 @@ from jaxaclnn import (
 from jaxaclnn.core import compat
 from jaxaclnn.dispatch import chips
 from jaxaclnn.moe.ampere import tiles as ampere
+from jaxaclnn.moe.hopper.backend import FORWARD as HOPPER_FORWARD
 from jaxaclnn.moe.hopper.tiles import default_tiles, tile_refusal
 from jaxaclnn.moe.problem import Problem
 from jaxaclnn.moe.tpu.backend import FORWARD as TPU_FORWARD
@@ -40,6 +43,7 @@ from tests.moe.harness import (
     wanted_gradients,
 )
 from tests.moe.oracle import draw_rows, draw_weights
+from tests.moe.test_formats import assert_both_passes
 from tests.support import assert_close, assert_trees_close, refused
 
 needs_kernels = pytest.mark.skipif(
@@ -140,6 +144,14 @@ def test_default_tiles(platform, sizes, rng):
     assert_both_matmuls(backend, rng, "int4", sizes, shape, 2)
 
 
+@pytest.mark.stand_in("interpreter")
+@pytest.mark.parametrize("platform", ["gpu", "ampere"])
+@pytest.mark.parametrize("sizes", [[1, 0, 2], [150, 0, 20]], ids=["decode", "prefill"])
+def test_default_tiles_for_decoded_weights(platform, sizes, rng):
+    backend = f"pallas_{platform}" + ("" if has_chip(platform) else "_interpret")
+    assert_both_matmuls(backend, rng, "mxfp4", sizes, (sum(sizes) + 3, 160, 72))
+
+
 @needs_kernels
 @given(st.lists(st.sampled_from([0, 0, 1, 31, 32, 70]), min_size=5, max_size=5))
 def test_the_tpu_visits_each_row_once_and_no_empty_expert(sizes):
@@ -204,10 +216,40 @@ def test_default_tiles_are_never_refused(kind):
         assert TPU_FORWARD.refusal(chips.Chip("TPU7x"), problem) is None
 
 
-def trace(implementation, m=4, k=256, groups=1, floats=False):
+@pytest.mark.parametrize("name", FORMATS)
+def test_default_tiles_for_decoding_are_never_refused(name):
+    format_ = FORMATS[name]
+    sizes = {format_.group_size, *[16, 128] * (format_.kind is not Fp4Weights)}
+    for size, m, transposed in itertools.product(sizes, (1, 50, 100, 300, 9000), (False, True)):
+        shapes = format_._replace(group_size=size).shapes(Experts(8, 1536, 1536))
+        x, weights = Shape((m, 1536), jnp.bfloat16), jax.eval_shape(described, shapes)
+        problem = Problem(x, weights, None, transposed=transposed)
+        assert HOPPER_FORWARD.refusal(chips.H100, problem) is None
+        assert tile_refusal(default_tiles(chips.H100, problem), chips.H100, problem) is None
+        for chip in (chips.A100, chips.Chip("NVIDIA L4")):
+            assert ampere.tile_refusal(ampere.default_tiles(chip, problem), chip, problem) is None
+
+
+@pytest.mark.parametrize(
+    "backend",
+    [
+        *kernel_params("gpu", replace(GPU_TILES, split="columns", depth=64)),
+        *kernel_params("ampere", replace(AMPERE_TILES, depth=64)),
+    ],
+)
+@pytest.mark.parametrize(
+    ("kind", "shape", "groups"),
+    [("int4", (512, 600), 2), ("int8", (192, 40), 3), ("int4", (48, 8), 3), ("int8", (1, 1), 1)],
+)
+def test_decoding_in_short_stages(backend, kind, shape, groups, rng):
+    weights = draw_weights(rng, kind, (5, *shape), groups, True)
+    assert_both_passes(backend, jnp.dtype(jnp.bfloat16), rng, *weights)
+
+
+def trace(implementation, m=4, k=256, groups=1, floats=False, rows="i1"):
     packed = Int4Weights(Shape((2, k, 1), "i4"), Shape((2, groups, 8), "f4"))
     x, weights = (
-        Shape((m, k), "f4" if floats else "i1"),
+        Shape((m, k), "f4" if floats else rows),
         Shape((2, k, 8), "f4") if floats else packed,
     )
     jax.eval_shape(
@@ -225,6 +267,11 @@ def trace(implementation, m=4, k=256, groups=1, floats=False):
         (TpuGroupedMatmulTiles(block_rows=2**15, interpret=True), {}, "VMEM"),
         ("pallas_gpu_interpret", {"floats": True}, "not float32 and float32"),
         ("pallas_gpu_interpret", {"groups": 16}, "scale groups of 16 rows"),
+        ("pallas_gpu_interpret", {"rows": "f2"}, "must be that, not float16"),
+        ("pallas_gpu_interpret", {"rows": jnp.bfloat16, "k": 384, "groups": 2}, "of 192 rows"),
+        (GpuGroupedMatmulTiles(rows=88, interpret=True), {"rows": jnp.bfloat16}, "registers"),
+        (GpuGroupedMatmulTiles(stages=8, interpret=True), {"rows": jnp.bfloat16}, "shared memory"),
+        ("pallas_ampere_interpret", {"rows": "f4"}, "must be that, not float32"),
         ("pallas_gpu_interpret", {"m": 2**23}, "32-bit offsets"),
         (GpuGroupedMatmulTiles(stages=16, interpret=True), {}, "shared memory"),
         (GpuGroupedMatmulTiles(rows=64, interpret=True), {"groups": 2}, "registers"),

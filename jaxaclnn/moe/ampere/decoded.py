@@ -50,22 +50,15 @@ def _launch(call: Product, out: jax.ShapeDtypeStruct, clears: bool) -> jax.Array
 def _compute(
     geometry: DecodedGeometry, operands: Operands, tile: Tile, out: Any, copies: Copies
 ) -> None:
-    buffers, rows, interpret = copies.buffers, geometry.tile_rows, geometry.tiles.interpret
+    buffers, rows = copies.buffers, geometry.tile_rows
+    options = {"interpret": geometry.tiles.interpret, "lhs_layout": plgpu.Layout.WGMMA}
 
     def multiply(slot: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
         sums, scales = list(sums), [buffers[name].at[slot] for name in _scale_names(geometry)]
-        for terms in decoded.terms(geometry, buffers["halfwords"].at[slot], scales):
-            right = functools.cache(
-                lambda *span: mma.right(buffers["x"].at[slot, :rows, slice(*span)].T)
-            )
-            for number, weights, columns in terms:
-                sums[number] = mma.add_product(
-                    sums[number],
-                    weights,
-                    right(columns.start, columns.stop),
-                    interpret,
-                    lhs_layout=plgpu.Layout.WGMMA,
-                )
+        for columns, terms in decoded.terms(geometry, buffers["halfwords"].at[slot], scales):
+            x = mma.right(buffers["x"].at[slot, :rows, columns].T)
+            for number, weights in terms:
+                sums[number] = mma.add_product(sums[number], weights, x, **options)
         return sums
 
     fill = functools.partial(_fill, geometry, operands, tile)

@@ -20,12 +20,13 @@ _KIB = 1024
 class AmpereGroupedMatmulTiles:
     """Tile sizes for the grouped matmul's `pallas_ampere` kernels; pass one as `implementation=`.
 
-    A block takes some rows of one expert, and 256 columns of int4 weights or 128 of any other. The
-    gradient of float weights always takes 128 by 128, and 32 rows in a step.
+    A block takes some rows of one expert, and 256 columns of 4-bit weights or 128 of any other.
+    The gradient of the rows takes 128; that of float weights 128 by 128, and 32 rows in a step.
 
     Attributes:
         rows: a multiple of 8, up to 128. With float weights it is raised to 16, 32, 64 or 128.
-        depth: the most bytes of a row of x that a stage holds: 64, 128 or 256.
+        depth: the most bytes of a row of x that a stage holds: 64, 128 or 256. With quantized
+            weights it counts entries, and at most 128 of them if those are decoded.
         stages: how many of them shared memory holds, from 2 to 8.
         interpret: run in Pallas' interpreter, on any device.
     """
@@ -68,24 +69,15 @@ def default_tiles(chip: Chip, problem: Problem) -> AmpereGroupedMatmulTiles:
     rows = next((size for size in (8, 16, 32, 64) if 1.5 * mean <= size), 128)
     tiles = AmpereGroupedMatmulTiles(rows, 128, 4)
     if isinstance(problem.weights, Packed):
-        while packed_geometry(problem, tiles).sum_registers > 128:
+        spill_free = 96 if problem.transposed else 128
+        while packed_geometry(problem, tiles).sum_registers > spill_free:
             tiles = replace(tiles, rows=tiles.rows - STRIP)
-        if not problem.multiplies_integers:
-            tiles = _for_decoded_weights(tiles, chip, problem)
-    elif rows > 32:
+    # Transposed, the depth is a piece of a row of weights, which should be long if memory counts.
+    is_short = isinstance(problem.weights, Packed) and not problem.transposed
+    if not problem.multiplies_integers and (is_short or rows > 32):
         tiles = replace(tiles, depth=64)
     while tiles.stages > 2 and _shared_bytes(tiles, problem) > chip.gpu.shared_bytes_of_each(2):
         tiles = replace(tiles, stages=tiles.stages - 1)
-    return tiles
-
-
-def _for_decoded_weights(
-    tiles: AmpereGroupedMatmulTiles, chip: Chip, problem: Problem
-) -> AmpereGroupedMatmulTiles:
-    """Rows of floats take twice the room, so fewer fit. A transposed stage has only one depth."""
-    tiles = tiles if problem.transposed else replace(tiles, depth=64)
-    while _shared_bytes(replace(tiles, stages=2), problem) > chip.gpu.shared_bytes:
-        tiles = replace(tiles, rows=tiles.rows // 2)
     return tiles
 
 

@@ -15,7 +15,7 @@ from jax import lax
 from jaxaclnn.core.numerics import padded_to
 from jaxaclnn.moe.gpu import registers
 from jaxaclnn.moe.gpu.decoding import decode
-from jaxaclnn.moe.gpu.geometry import BLOCK, CHUNK, HALFWORDS, STRIP, DecodedGeometry
+from jaxaclnn.moe.gpu.geometry import CHUNK, HALFWORDS, STRIP, DecodedGeometry
 from jaxaclnn.moe.gpu.operands import halfwords_of
 from jaxaclnn.moe.gpu.place import Place, Strips
 from jaxaclnn.moe.packed import Packed
@@ -36,21 +36,20 @@ class Operands(NamedTuple):
     row_factors: Any  # [m and a tile more] or None
 
 
-class Term(NamedTuple):
-    """Product `number` gains `weights @ x[:, columns].T`."""
+class Terms(NamedTuple):
+    """For each pair of a product's number and weights, it gains `weights @ x[:, columns].T`."""
 
-    number: int
-    weights: jax.Array
     columns: slice
+    weights: list[tuple[int, jax.Array]]
 
 
 def laid_out(problem: Problem, geometry: DecodedGeometry) -> Operands:
     """Copies give zeros past an array's end, so the weights stay as they are stored."""
     weights, m = problem.weights, len(problem.x)
     assert isinstance(weights, Packed)
-    x = padded_to(problem.x.astype(jnp.bfloat16), BLOCK if geometry.transposed else CHUNK)
+    x = padded_to(problem.x.astype(jnp.bfloat16), geometry.depth if geometry.transposed else CHUNK)
     if geometry.transposed:
-        x = x.reshape(m, -1, BLOCK // geometry.planes, geometry.planes).mT.reshape(x.shape)
+        x = x.reshape(m, -1, geometry.depth // geometry.planes, geometry.planes).mT.reshape(x.shape)
     scales = [
         padded_to(array.view(scale_bits(geometry)), CHUNK_BYTES // array.dtype.itemsize)
         for array in (weights.scale, weights.offset)
@@ -75,16 +74,16 @@ def corners(geometry: DecodedGeometry, step: Any, place: Any) -> tuple[Any, Any]
     return (top, across * geometry.halfwords_shape[1]), (group, across * geometry.block[1])
 
 
-def terms(geometry: DecodedGeometry, halfwords: Any, scales: Sequence[Any]) -> Iterator[list[Term]]:
+def terms(geometry: DecodedGeometry, halfwords: Any, scales: Sequence[Any]) -> Iterator[Terms]:
     """Those of a stage, as many at a time as are decoded together."""
-    rows, width = HALFWORDS if geometry.transposed else _DEPTH, geometry.halfwords_shape[1]
-    for top in range(0, geometry.block[0], rows):
+    rows = HALFWORDS if geometry.transposed else _DEPTH
+    for number, top in enumerate(range(0, geometry.block[0], rows)):
         k = slice(top, top + rows)
-        planes = enumerate(decode(geometry, halfwords, scales, k))
+        operands = decode(geometry, halfwords, scales, k)
         if geometry.transposed:
-            yield [Term(top // rows, x, slice(i * width, (i + 1) * width)) for i, x in planes]
+            yield Terms(slice(0, geometry.depth), [(number, operands[0])])
         else:
-            yield [Term(i, x, k) for i, x in planes]
+            yield Terms(k, list(enumerate(operands)))
 
 
 def finished(place: Place, operands: Operands, sums: Sequence[jax.Array]) -> Strips:

@@ -1,6 +1,6 @@
 """The one step from stored weights to a product's left operand, for every format and direction.
 
-Halfwords in the layout of that operand are decoded where they are, into an operand for each plane.
+Halfwords in the layout of that operand are decoded where they are, a plane at a time.
 A thread fetches the scales of its own columns from shared memory.
 """
 
@@ -33,18 +33,21 @@ _SECOND_ROW = 8  # how far a thread's two rows of an operand are apart
 def decode(
     geometry: DecodedGeometry, halfwords: Any, scales: Sequence[Any], k: slice
 ) -> list[jax.Array]:
-    """Each plane of a block's rows `k` in bfloat16: [halfwords, k], or transposed [k, halfwords].
+    """A block's rows `k` in bfloat16, as [halfwords, k] for each plane.
 
+    Transposed, there is one operand, which has the planes side by side: [k, columns].
     `scales` are the block's, and then any offsets, as integers of their size.
     """
     if geometry.tiles.interpret:
         return _meaning(geometry, halfwords, scales, k)
     layout = plgpu.Layout.WGMMA
     codes = plgpu.load(halfwords.at[k] if geometry.transposed else halfwords.at[k].T, layout=layout)
-    result = plgpu.ShapeDtypeStruct(codes.shape, jnp.dtype(jnp.bfloat16), layout)
+    count = 1 if geometry.transposed else geometry.planes
+    shape = codes.shape[0], codes.shape[1] * geometry.planes // count
+    result = plgpu.ShapeDtypeStruct(shape, jnp.dtype(jnp.bfloat16), layout)
     types = layout, *[inline.INPUT] * len(scales)
 
-    @plgpu.inline_mgpu(arg_types=types, return_type=[result] * geometry.planes)
+    @plgpu.inline_mgpu(arg_types=types, return_type=[result] * count)
     def in_registers(_: Any, codes: Any, *scales: Any) -> list[Any]:
         finders = [_scale_finder(geometry, ref, codes.layout, k.start) for ref in scales]
         offsets = inline.register_offsets(codes.layout, codes.shape)
@@ -54,7 +57,7 @@ def decode(
             for plane, own in enumerate(zip(*(find(*offset) for find in finders), strict=True)):
                 pair = pairs.scaled(pairs.elements(geometry.element, word, plane), *own)
                 planes[plane, number] = utils.bitcast(pair, ir.Type.parse("vector<2xbf16>"))
-        return [array_of(plane, result) for plane in planes]
+        return [array_of(operand, result) for operand in np.split(planes, count)]
 
     return in_registers(codes, *scales)
 
@@ -67,8 +70,8 @@ def _meaning(
     # XLA's CPU compiler fails when it merges this view with the next.
     elements = lax.optimization_barrier(halfwords[k].view(_STORED[geometry.element]))
     real = packed.decode(geometry.element, elements, scale, next(iter(offset), None), size)
-    planes = (real[:, i :: geometry.planes].astype(jnp.bfloat16) for i in range(geometry.planes))
-    return [plane if geometry.transposed else plane.T for plane in planes]
+    planes = [real[:, i :: geometry.planes].astype(jnp.bfloat16) for i in range(geometry.planes)]
+    return [jnp.hstack(planes)] if geometry.transposed else [plane.T for plane in planes]
 
 
 def _scale_finder(

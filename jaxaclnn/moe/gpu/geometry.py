@@ -11,7 +11,7 @@ from jaxaclnn.moe.problem import Problem
 HALFWORDS = 64  # a tile's width in weights' storage: each becomes one row of a product
 CHUNK = 64  # the least k of an integer wgmma whose left operand is in registers
 STRIP = 8  # the rows of x come in these, for TMA, wgmma and mma
-BLOCK = 128  # the most of k that a stage decodes; transposed, its columns too
+BLOCK = 128  # the most of k in a stage that is decoded, and of n if it is transposed
 COMBINE_UNIT = 128  # of the width of the rows that are summed: a column for each thread
 
 
@@ -134,8 +134,7 @@ class DecodedGeometry(PackedGeometry):
     @property
     def depth(self) -> int:
         """A stage's share of the columns of x."""
-        forward = min(self.tiles.depth, BLOCK, round_up(self.x_columns, CHUNK))
-        return BLOCK if self.transposed else forward
+        return min(self.tiles.depth, BLOCK, round_up(self.x_columns, CHUNK))
 
     @property
     def steps(self) -> int:

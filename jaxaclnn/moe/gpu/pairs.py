@@ -32,11 +32,9 @@ def elements(element: Element, word: Word, plane: int) -> Word:
         return _e4m3(word, 8 * plane)
     # From 128 on, a bfloat16 counts in ones.
     if element == "int4":
-        biased = arith.xori(_field(word, -4 * plane, 0xF), _both(_bits(136)))
-        return _fma(biased, _pair(1), _pair(-136))
-    rest = arith.ori(_field(word, -8 * plane, 0x7F), _pair(128))
-    sign = arith.ori(_field(word, -8 * plane, 0x80), _pair(-128))  # that, or -256
-    return _fma(rest, _pair(1), sign)
+        return _fma(_field_into(136, word, -4 * plane, 0xF), _pair(1), _pair(-136))
+    rest = _field_into(128, word, -8 * plane, 0x7F)
+    return _fma(rest, _pair(1), _field_into(-128, word, -8 * plane, 0x80))  # that, or -256
 
 
 def scale_at(dtype: Any, low: Sequence[Word], high: Sequence[Word], place: int) -> Scale:
@@ -98,6 +96,13 @@ def _field(word: Word, left: int, mask: int) -> Word:
     return arith.andi(_shifted(word, left), _both(mask))
 
 
+def _field_into(number: float, word: Word, left: int, mask: int) -> Word:
+    """The bits of `number`, flipped by a field's. From two steps, `ptxas` makes one and a move."""
+    operands = _shifted(word, left), _both(mask), _pair(number)
+    code = f"lop3.b32 $0, $1, $2, $3, {0xF0 & 0xCC ^ 0xAA};"
+    return utils.inline_ptx(code, *operands, result_types=word.type)
+
+
 def _shifted(word: Word, left: int) -> Word:
     return (arith.shli if left > 0 else arith.shrui)(word, constant(abs(left)))
 
@@ -116,11 +121,7 @@ def _instruction(name: str, *operands: Any) -> Word:
 
 
 def _pair(number: float) -> Word:
-    return _both(_bits(number))
-
-
-def _bits(number: float) -> int:
-    return int(np.array(number, jnp.bfloat16).view(np.uint16))
+    return _both(int(np.array(number, jnp.bfloat16).view(np.uint16)))
 
 
 def _both(bits: int) -> Word:

@@ -72,8 +72,8 @@ def _multiply(
         def step(_: jax.Array, slot: jax.Array) -> None:
             ring.wait(slot)
             block, *own = (buffer.at[slot, place.column_share] for buffer in (halfwords, *scales))
-            for terms in decoded.terms(geometry, block, own):
-                for number, weights, columns in terms:
+            for columns, terms in decoded.terms(geometry, block, own):
+                for number, weights in terms:
                     plgpu.wgmma(sums[number], weights, x.at[slot, place.row_share, :, columns].T)
                 plgpu.wgmma_wait(len(terms))  # these run on while the next are decoded
             plgpu.wgmma_wait(0)

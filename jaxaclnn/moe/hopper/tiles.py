@@ -29,14 +29,15 @@ class GpuGroupedMatmulTiles:
     """Tile sizes for the grouped matmul's Hopper kernel; pass one as `implementation=`.
 
     Two warpgroups multiply while a third loads. Each takes 128 bytes of a row of weights: 256
-    columns of int4, or 128 of int8. With float weights, each takes 64 rows, and 256 columns if
-    they share weights or 64 if not; a stage holds 64 of k, so `rows` and `depth` do not count.
+    columns of 4 bits, or 128 of 8; for the gradient of the rows, 128 of k. With float weights, each
+    takes 64 rows, and 256 columns if they share weights or 64 if not; a stage holds 64 of k, so
+    `rows` and `depth` do not count.
 
     Attributes:
-        rows: the rows that a warpgroup multiplies at once, a multiple of 8. With the 8 more that
-            CANN's bias takes, any number above 32 must be a multiple of 16.
+        rows: the rows that a warpgroup multiplies at once, a multiple of 8. For integer products,
+            with the 8 more that CANN's bias takes, any number above 32 must be a multiple of 16.
         split: "rows" if the two share weights, as suits prefill; "columns" if they share rows.
-        depth: the most of k that a stage holds: 64, 128 or 256.
+        depth: the most of k that a stage holds: 64, 128 or 256. Decoded weights take 128 at most.
         stages: how many of them shared memory holds.
         blocks: the thread blocks, which take the tiles in turn.
         interpret: run in Pallas' interpreter, on any device.
@@ -102,12 +103,7 @@ def default_tiles(chip: Chip, problem: Problem) -> GpuGroupedMatmulTiles:
         tiles = GpuGroupedMatmulTiles(32 if mean <= 48 else 128, "rows", 256, 4, blocks)
     else:  # the more rows a warpgroup takes, the fewer times a weight is decoded
         tiles = GpuGroupedMatmulTiles(64 if mean <= 48 else 128, "columns", 128, 4, blocks)
-    # With two scale groups to a chunk, the compiler keeps parts of both groups' integer sums.
-    has_short_groups = problem.multiplies_integers and problem.weights.group_size < CHUNK
-    spill_free = 96 if has_short_groups else 128
-    while (geometry := packed_geometry(problem, tiles)).sum_registers > spill_free or not _is_legal(
-        geometry
-    ):
+    while not _suits_registers(packed_geometry(problem, tiles)):
         tiles = replace(tiles, rows=tiles.rows - STRIP)
     while _shared_bytes(packed_geometry(problem, tiles)) > SHARED_BYTES:
         tiles = replace(tiles, stages=tiles.stages - 1)
@@ -137,10 +133,17 @@ def gradient_geometry(tiles: GpuGroupedMatmulTiles, n: int) -> FloatGeometry:
     return geometry
 
 
-def _is_legal(geometry: Geometry | DecodedGeometry) -> bool:
-    """Whether there is a wgmma that wide. One for floats takes any number of strips."""
-    if isinstance(geometry, DecodedGeometry):
-        return True
+def _suits_registers(geometry: Geometry | DecodedGeometry) -> bool:
+    """Whether there is an instruction for its sums, and room for them without spilling."""
+    if isinstance(geometry, DecodedGeometry):  # transposed, a thread needs each column's offset
+        has_more = geometry.transposed and geometry.has_offset
+        return geometry.sum_registers <= (96 if has_more else 128)
+    # With two scale groups to a chunk, the compiler keeps parts of both groups' sums.
+    return _is_legal(geometry) and geometry.sum_registers <= (96 if geometry.size < CHUNK else 128)
+
+
+def _is_legal(geometry: Geometry) -> bool:
+    """Whether there is an integer wgmma that wide."""
     return geometry.operand_rows <= 32 or geometry.operand_rows % 16 == 0
 
 

@@ -75,6 +75,8 @@ def compute(name, modifiers, *operands):
         return bits_of(numbers[0] << shift if name == "shl" else numbers[0] >> shift, kind)
     if name == "prmt":
         return _permute(*operands)
+    if name == "lop3":
+        return _look_up(*operands)
     if name == "bfe":
         above = 8 * TYPES[kind].itemsize - numbers[1] - numbers[2]
         return bits_of(numbers[0] << above >> (above + numbers[1]), kind)
@@ -114,6 +116,12 @@ def _compare(modifiers, a, b, other=None):
     else:
         result = np.where(unordered, test.endswith("u"), getattr(operator, test[:2])(a, b))
     return (result if other is None else _FORMULAS[modifiers[1]](result, other != 0)).astype("u8")
+
+
+def _look_up(a, b, c, table):
+    """Each bit of the result is the entry of `table` that the operands' bits number."""
+    entries = zip(*(parts(x, 32, 1) for x in (a, b, c)), strict=True)
+    return joined([table >> (4 * (x & 1) + 2 * (y & 1) + (z & 1)) for x, y, z in entries], 1)
 
 
 def _permute(low, high, selectors):
