@@ -6,7 +6,7 @@ from jaxaclnn.core import arguments
 from jaxaclnn.core.numerics import round_up
 from jaxaclnn.dispatch.chips import Chip
 from jaxaclnn.errors import require
-from jaxaclnn.moe.gpu.geometry import HALFWORDS, STRIP, DecodedGeometry, packed_geometry
+from jaxaclnn.moe.gpu.geometry import HALFWORDS, STRIP, DecodedGeometry, Geometry, packed_geometry
 from jaxaclnn.moe.packed import Packed
 from jaxaclnn.moe.problem import Problem
 
@@ -69,8 +69,7 @@ def default_tiles(chip: Chip, problem: Problem) -> AmpereGroupedMatmulTiles:
     rows = next((size for size in (8, 16, 32, 64) if 1.5 * mean <= size), 128)
     tiles = AmpereGroupedMatmulTiles(rows, 128, 4)
     if isinstance(problem.weights, Packed):
-        spill_free = 96 if problem.transposed else 128
-        while packed_geometry(problem, tiles).sum_registers > spill_free:
+        while _may_spill(packed_geometry(problem, tiles)):
             tiles = replace(tiles, rows=tiles.rows - STRIP)
     # Transposed, the depth is a piece of a row of weights, which should be long if memory counts.
     is_short = isinstance(problem.weights, Packed) and not problem.transposed
@@ -95,6 +94,12 @@ def tile_refusal(tiles: AmpereGroupedMatmulTiles, chip: Chip, problem: Problem) 
 def gradient_stages(tiles: AmpereGroupedMatmulTiles) -> int:
     """Of 16 KiB each: no more than fit any GPU."""
     return min(tiles.stages, 6)
+
+
+def _may_spill(geometry: Geometry | DecodedGeometry) -> bool:
+    if isinstance(geometry, DecodedGeometry) and geometry.transposed:  # it holds more of x
+        return geometry.sum_registers + max(geometry.scale_registers, 16) > 112
+    return geometry.sum_registers > 128
 
 
 def _shared_bytes(tiles: AmpereGroupedMatmulTiles, problem: Problem) -> int:

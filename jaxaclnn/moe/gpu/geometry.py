@@ -173,6 +173,11 @@ class DecodedGeometry(PackedGeometry):
     def sum_registers(self) -> int:
         return self.tiles.rows * self.products // 2
 
+    @property
+    def scale_registers(self) -> int:
+        """Room for float32 scales and offsets: transposed, a thread has many columns."""
+        return 16 * (1 + self.has_offset) if self.transposed and self.scale_type.itemsize > 2 else 0
+
 
 def packed_geometry(problem: Problem, tiles: Any) -> Geometry | DecodedGeometry:
     return (Geometry if problem.multiplies_integers else DecodedGeometry).of(problem, tiles)

@@ -135,9 +135,8 @@ def gradient_geometry(tiles: GpuGroupedMatmulTiles, n: int) -> FloatGeometry:
 
 def _suits_registers(geometry: Geometry | DecodedGeometry) -> bool:
     """Whether there is an instruction for its sums, and room for them without spilling."""
-    if isinstance(geometry, DecodedGeometry):  # transposed, a thread needs each column's offset
-        has_more = geometry.transposed and geometry.has_offset
-        return geometry.sum_registers <= (96 if has_more else 128)
+    if isinstance(geometry, DecodedGeometry):
+        return geometry.sum_registers + geometry.scale_registers <= 128
     # With two scale groups to a chunk, the compiler keeps parts of both groups' sums.
     return _is_legal(geometry) and geometry.sum_registers <= (96 if geometry.size < CHUNK else 128)
 
