@@ -8,6 +8,7 @@ import numpy as np
 from jax import ShapeDtypeStruct as Shape
 
 import jaxaclnn
+from benchmarks.static.formats import FORMATS, Experts, product
 from jaxaclnn import aclnn
 from jaxaclnn.dispatch import chips
 from tests.support import on_ranks
@@ -85,6 +86,12 @@ def weights(k, n, bits=4, group=None, offset=False):
     return jaxaclnn.Int4Weights(Shape((4, k, -(-n // 8)), "i4"), *factors)
 
 
+def decoded(name, k, n, m):
+    """Both passes."""
+    matrices = FORMATS[name].shapes(Experts(4, k, n))
+    return lambda: [jax.eval_shape(*product(matrices, m, back)) for back in (False, True)]
+
+
 def quantized(m, matrices):
     def finalize(x, matrices, sizes, index, factors):
         options = {"num_rows": 9, "x_scale": factors, "routing_weights": factors}
@@ -159,6 +166,8 @@ CALLS = {
     "int4": (f"cpu {PALLAS}", lambda: quantized(16, weights(1024, 1536, group=128))),
     "int4 for many rows": (f"cpu {PALLAS}", lambda: quantized(200, weights(300, 77))),
     "int8": (f"cpu {PALLAS}", lambda: quantized(16, weights(640, 200, 8, 32, offset=True))),
+    "NVFP4 with float rows": ("gpu ampere", lambda: decoded("NVFP4", 2880, 2880, 16)),
+    "FP8 with many float rows": ("gpu ampere", lambda: decoded("FP8 in blocks", 1000, 2048, 400)),
     "CANN's size": ("ascend", lambda: quantized(16, weights(2048, 7168))),
     "bfloat16 layer": (f"cpu {PALLAS}", lambda: float_layer(BF16, 8)),
     "float16 layer": ("cpu gpu ampere", lambda: float_layer(F16, 100)),
