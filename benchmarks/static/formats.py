@@ -33,7 +33,7 @@ class Format(NamedTuple):
 
     def shapes(self, experts: Experts) -> Any:
         e, k, n = experts
-        stored = {Int8Weights: jnp.int8, Fp8Weights: jnp.float8_e4m3fn}.get(self.kind)
+        stored = {Int8Weights: jnp.int8, Fp8Weights: jnp.uint8}.get(self.kind)
         elements = Shape((e, k, n), stored) if stored else Shape((e, k, -(-n // 8)), jnp.int32)
         scale = Shape((e, -(-k // (self.group_size or k)), n), self.scale_type)
         third = Shape((e, 1, n), jnp.float32) if self.kind is Fp4Weights else scale

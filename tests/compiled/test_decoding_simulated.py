@@ -16,9 +16,9 @@ from tests.moe.test_formats import assert_exact, every_code
 
 
 def draw(rng, shape):
-    """Any bits for integers, and for floats any finite code of a size that sums can hold."""
+    """Any bits for signed integers, and for floats any finite code of a size that sums can hold."""
     bits = rng.integers(0, 256, (*shape.shape, shape.dtype.itemsize), "u1")
-    if shape.dtype == jnp.float8_e4m3fn:
+    if shape.dtype in (jnp.float8_e4m3fn, jnp.uint8):  # FP8 weights are held as bytes
         bits = np.where(bits & 127 == 127, 0, bits).astype("u1")
     elif shape.dtype == jnp.float8_e8m0fnu:
         bits = bits // 4 + 96

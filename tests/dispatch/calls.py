@@ -8,7 +8,6 @@ import numpy as np
 from jax import ShapeDtypeStruct as Shape
 
 import jaxaclnn
-from benchmarks.static.formats import FORMATS, Experts, product
 from jaxaclnn import aclnn
 from jaxaclnn.dispatch import chips
 from tests.support import on_ranks
@@ -86,12 +85,6 @@ def weights(k, n, bits=4, group=None, offset=False):
     return jaxaclnn.Int4Weights(Shape((4, k, -(-n // 8)), "i4"), *factors)
 
 
-def decoded(name, k, n, m):
-    """Both passes."""
-    matrices = FORMATS[name].shapes(Experts(4, k, n))
-    return lambda: [jax.eval_shape(*product(matrices, m, back)) for back in (False, True)]
-
-
 def quantized(m, matrices):
     def finalize(x, matrices, sizes, index, factors):
         options = {"num_rows": 9, "x_scale": factors, "routing_weights": factors}
@@ -99,6 +92,14 @@ def quantized(m, matrices):
 
     routing = Shape((4,), "i4"), Shape((m,), "i4"), Shape((m,), F32)
     return lambda: jax.eval_shape(finalize, Shape((m, matrices.shape[1]), "i1"), matrices, *routing)
+
+
+def decoded(m, quantize, k, n, dtype=BF16):
+    def call(matrices):
+        multiply = lambda x: jaxaclnn.grouped_matmul(x, matrices, [1, 2, 3, m - 6])  # noqa: E731
+        return both_passes(multiply, Shape((m, k), dtype))()
+
+    return lambda: jax.eval_shape(call, jax.eval_shape(quantize, Shape((4, k, n), F32)))
 
 
 def float_layer(dtype, tokens):
@@ -166,8 +167,13 @@ CALLS = {
     "int4": (f"cpu {PALLAS}", lambda: quantized(16, weights(1024, 1536, group=128))),
     "int4 for many rows": (f"cpu {PALLAS}", lambda: quantized(200, weights(300, 77))),
     "int8": (f"cpu {PALLAS}", lambda: quantized(16, weights(640, 200, 8, 32, offset=True))),
-    "NVFP4 with float rows": ("gpu ampere", lambda: decoded("NVFP4", 2880, 2880, 16)),
-    "FP8 with many float rows": ("gpu ampere", lambda: decoded("FP8 in blocks", 1000, 2048, 400)),
+    "FP4 with int8 rows": (
+        f"cpu {PALLAS}",
+        lambda: quantized(16, jax.eval_shape(jaxaclnn.quantize_nvfp4, Shape((4, 528, 200), F32))),
+    ),
+    "MXFP4": (f"cpu {PALLAS}", lambda: decoded(16, jaxaclnn.quantize_mxfp4, 2880, 2880)),
+    "FP8": (f"cpu {PALLAS}", lambda: decoded(200, jaxaclnn.quantize_fp8, 1100, 200)),
+    "NVFP4 with float32 rows": ("cpu", lambda: decoded(16, jaxaclnn.quantize_nvfp4, 528, 77, F32)),
     "CANN's size": ("ascend", lambda: quantized(16, weights(2048, 7168))),
     "bfloat16 layer": (f"cpu {PALLAS}", lambda: float_layer(BF16, 8)),
     "float16 layer": ("cpu gpu ampere", lambda: float_layer(F16, 100)),

@@ -26,7 +26,7 @@ from jaxaclnn.pallas import inline
 
 arith, llvm, vector = map(compat.mlir_dialect, ("arith", "llvm", "vector"))
 
-_STORED = {"int4": jnp.int32, "e2m1": jnp.int32, "int8": jnp.int8, "e4m3": jnp.float8_e4m3fn}
+_STORED = {"int4": jnp.int32, "e2m1": jnp.int32, "int8": jnp.int8, "e4m3": jnp.uint8}
 _SECOND_ROW = 8  # how far a thread's two rows of an operand are apart
 
 

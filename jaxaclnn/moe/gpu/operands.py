@@ -60,4 +60,4 @@ def halfwords_of(weights: Packed) -> jax.Array:
     """The same bytes, unless a row has to be padded to the 16 that a copy steps by."""
     if weights.has_nibbles:
         return padded_to(weights.elements, 4).view(jnp.int16)
-    return padded_to(weights.elements.view(jnp.int8), 16).view(jnp.int16)
+    return padded_to(weights.elements, 16).view(jnp.int16)

@@ -63,7 +63,7 @@ def _launch(real, chip, edit, kernel, operands, *, out_shape=(), **options):
 
 def _order_of_parameters(host_code):
     """The host passes a call's buffers on in an order of its own, less those that are not used."""
-    body = re.search(r"(?s)define void @\w+_mosaic_gpu\(.*?ret void", host_code)[0]
+    body = re.search(r"(?s)define \w+ @\w+_mosaic_gpu\(.*?\n}", host_code)[0]
     places = dict(re.findall(r"(%\d+) = getelementptr ptr, ptr %\d, i32 (\d+)", body))
     loads = re.findall(r"(%\d+) = load ptr, ptr (%\d+)", body)
     numbers = {value: int(places.get(place, 0)) for value, place in loads}
