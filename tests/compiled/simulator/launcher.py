@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import re
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import jax
@@ -44,6 +45,7 @@ def _launch(real, chip, edit, kernel, operands, *, out_shape=(), **options):
     with mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_HOST_LLVM="1"):
         (compiled,) = ptx.compiled(lowered)
     parameters = [buffers[n] for n in _order_of_parameters(compiled.log)]
+    thread = _thread_with_subnormals()
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in lowered.out_info]
 
     def simulate(*arrays):
@@ -52,13 +54,21 @@ def _launch(real, chip, edit, kernel, operands, *, out_shape=(), **options):
             unwritten = np.full(x.size * x.dtype.itemsize, 255, "u1")
             known.setdefault(name, unwritten.view(x.dtype).reshape(x.shape))
         program = edit(compiled.ptx), options["grid"].values(), compiled.shared_bytes
-        after = machine.launch(*program, [known[name] for name in parameters])
+        after = thread.submit(machine.launch, *program, [known[x] for x in parameters]).result()
         return [after[parameters.index(name)] for name in results]
 
     outputs = list(jax.pure_callback(simulate, shapes, *arrays))
     for n in reversed(refs):
         leaves[n][...] = outputs.pop()
     return jax.tree.unflatten(jax.tree.structure(out_shape), outputs)
+
+
+@functools.cache
+def _thread_with_subnormals():
+    """XLA's threads may flush them to zero, as would any that starts in a callback."""
+    thread = ThreadPoolExecutor(1)
+    thread.submit(int).result()
+    return thread
 
 
 def _order_of_parameters(host_code):
