@@ -7,7 +7,15 @@ from jaxaclnn.core import arguments
 from jaxaclnn.core.numerics import round_up
 from jaxaclnn.dispatch.chips import SHARED_BYTES, Chip
 from jaxaclnn.errors import require
-from jaxaclnn.moe.gpu.geometry import CHUNK, HALFWORDS, STRIP, Geometry, Shares
+from jaxaclnn.moe.gpu.geometry import (
+    CHUNK,
+    HALFWORDS,
+    STRIP,
+    DecodedGeometry,
+    Geometry,
+    Shares,
+    packed_geometry,
+)
 from jaxaclnn.moe.packed import Packed
 from jaxaclnn.moe.problem import Problem
 
@@ -21,14 +29,15 @@ class GpuGroupedMatmulTiles:
     """Tile sizes for the grouped matmul's Hopper kernel; pass one as `implementation=`.
 
     Two warpgroups multiply while a third loads. Each takes 128 bytes of a row of weights: 256
-    columns of int4, or 128 of int8. With float weights, each takes 64 rows, and 256 columns if
-    they share weights or 64 if not; a stage holds 64 of k, so `rows` and `depth` do not count.
+    columns of 4 bits, or 128 of 8; for the gradient of the rows, 128 of k. With float weights, each
+    takes 64 rows, and 256 columns if they share weights or 64 if not; a stage holds 64 of k, so
+    `rows` and `depth` do not count.
 
     Attributes:
-        rows: the rows that a warpgroup multiplies at once, a multiple of 8. With the 8 more that
-            CANN's bias takes, any number above 32 must be a multiple of 16.
+        rows: the rows that a warpgroup multiplies at once, a multiple of 8. For integer products,
+            with the 8 more that CANN's bias takes, any number above 32 must be a multiple of 16.
         split: "rows" if the two share weights, as suits prefill; "columns" if they share rows.
-        depth: the most of k that a stage holds: 64, 128 or 256.
+        depth: the most of k that a stage holds: 64, 128 or 256. Decoded weights take 128 at most.
         stages: how many of them shared memory holds.
         blocks: the thread blocks, which take the tiles in turn.
         interpret: run in Pallas' interpreter, on any device.
@@ -90,15 +99,13 @@ def default_tiles(chip: Chip, problem: Problem) -> GpuGroupedMatmulTiles:
         tiles = GpuGroupedMatmulTiles(16, "columns", 128, 3, blocks)
     elif mean <= 16:
         tiles = GpuGroupedMatmulTiles(32, "columns", 128, 6, blocks)
-    else:
+    elif problem.multiplies_integers:
         tiles = GpuGroupedMatmulTiles(32 if mean <= 48 else 128, "rows", 256, 4, blocks)
-    # With two scale groups to a chunk, the compiler keeps parts of both groups' sums.
-    spill_free = 96 if Geometry.of(problem, tiles).size < CHUNK else 128
-    while (geometry := Geometry.of(problem, tiles)).sum_registers > spill_free or not _is_legal(
-        geometry
-    ):
+    else:  # the more rows a warpgroup takes, the fewer times a weight is decoded
+        tiles = GpuGroupedMatmulTiles(64 if mean <= 48 else 128, "columns", 128, 4, blocks)
+    while not _suits_registers(packed_geometry(problem, tiles)):
         tiles = replace(tiles, rows=tiles.rows - STRIP)
-    while _shared_bytes(Geometry.of(problem, tiles)) > SHARED_BYTES:
+    while _shared_bytes(packed_geometry(problem, tiles)) > SHARED_BYTES:
         tiles = replace(tiles, stages=tiles.stages - 1)
     return tiles
 
@@ -107,8 +114,8 @@ def tile_refusal(tiles: GpuGroupedMatmulTiles, chip: Chip, problem: Problem) -> 
     """Why a multiprocessor cannot hold these tiles, if it cannot."""
     if not isinstance(problem.weights, Packed):
         return _too_large(FloatGeometry(tiles, problem.columns).shared_bytes)
-    geometry = Geometry.of(problem, tiles)
-    if not _is_legal(geometry):
+    geometry = packed_geometry(problem, tiles)
+    if isinstance(geometry, Geometry) and not _is_legal(geometry):
         rows = geometry.operand_rows
         return f"above 32, the rows (with 8 more for a bias) must come in 16s, and these are {rows}"
     if reason := _too_large(_shared_bytes(geometry)):
@@ -126,14 +133,25 @@ def gradient_geometry(tiles: GpuGroupedMatmulTiles, n: int) -> FloatGeometry:
     return geometry
 
 
+def _suits_registers(geometry: Geometry | DecodedGeometry) -> bool:
+    """Whether there is an instruction for its sums, and room for them without spilling."""
+    if isinstance(geometry, DecodedGeometry):
+        return geometry.sum_registers + geometry.scale_registers <= 128
+    # With two scale groups to a chunk, the compiler keeps parts of both groups' sums.
+    return _is_legal(geometry) and geometry.sum_registers <= (96 if geometry.size < CHUNK else 128)
+
+
 def _is_legal(geometry: Geometry) -> bool:
     """Whether there is an integer wgmma that wide."""
     return geometry.operand_rows <= 32 or geometry.operand_rows % 16 == 0
 
 
-def _shared_bytes(geometry: Geometry) -> int:
-    scales = geometry.groups_per_stage * (1 + geometry.has_offset) * geometry.columns * 4
-    weights, x = geometry.depth * 2 * HALFWORDS + scales, geometry.depth * geometry.operand_rows
+def _shared_bytes(geometry: Geometry | DecodedGeometry) -> int:
+    if isinstance(geometry, DecodedGeometry):
+        weights, x = geometry.block_bytes, 2 * geometry.depth * geometry.tiles.rows
+    else:
+        scales = geometry.groups_per_stage * (1 + geometry.has_offset) * geometry.columns * 4
+        weights, x = geometry.depth * 2 * HALFWORDS + scales, geometry.depth * geometry.operand_rows
     stage = geometry.column_shares * weights + geometry.row_shares * x
     return geometry.tiles.stages * stage + 3072  # barriers and alignment
 
