@@ -188,8 +188,8 @@ def _draw_decoded(quantize: Callable[..., Any], rng: np.random.Generator) -> tup
 
 
 def _decoded(backend: str, *arrays: Any) -> tuple[Any, Any]:
-    *routing, x, weights, d_out = arrays
-    out, pull_back = jax.vjp(functools.partial(_finalize, backend, *routing, weights=weights), x)
+    sizes, index, factors, x, weights, d_out = arrays
+    out, pull_back = jax.vjp(lambda x: _finalize(backend, sizes, index, factors, x, weights), x)
     return out, pull_back(d_out)
 
 
