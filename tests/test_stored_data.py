@@ -105,10 +105,10 @@ def test_plain_arrays_keep_their_keys_and_need_no_target(name, kind, keys):
         ("mxfp4", "Fp4Weights.packed Fp4Weights.scale_float8_e8m0fnu"),
         ("nvfp4", "Fp4Weights.factor Fp4Weights.packed Fp4Weights.scale_float8_e4m3fn"),
         ("nvfp4_divisor", "Fp4Weights.divisor Fp4Weights.packed Fp4Weights.scale_float8_e4m3fn"),
-        ("fp8", "Fp8Weights.scale Fp8Weights.values_float8_e4m3fn"),
-        ("fp8_float16", "Fp8Weights.scale Fp8Weights.values_float8_e4m3fn"),
-        ("fp8_bfloat16", "Fp8Weights.scale_bfloat16 Fp8Weights.values_float8_e4m3fn"),
-        ("fp8_e8m0", "Fp8Weights.scale_float8_e8m0fnu Fp8Weights.values_float8_e4m3fn"),
+        ("fp8", "Fp8Weights.scale Fp8Weights.values"),
+        ("fp8_float16", "Fp8Weights.scale Fp8Weights.values"),
+        ("fp8_bfloat16", "Fp8Weights.scale_bfloat16 Fp8Weights.values"),
+        ("fp8_e8m0", "Fp8Weights.scale_float8_e8m0fnu Fp8Weights.values"),
     ],
 )
 def test_the_keys_of_fp4_and_fp8_weights(form, keys, rng):

@@ -46,8 +46,8 @@ class Packed:
     @property
     def group_size(self) -> int:
         """The rows that share a scale. With float elements the last group may have fewer."""
-        k = self.shape[-2]
-        return k // self.groups if self.has_integers else power_of_two_group(k, self.groups)
+        k, groups = max(self.shape[-2], 1), max(self.groups, 1)  # an empty matrix may have none
+        return ceil_div(k, groups) if self.has_integers else power_of_two_group(k, groups)
 
     def decoded(self) -> jax.Array:
         """float32 [..., k, n], without the factors."""

@@ -25,7 +25,7 @@ def units(weights: Packed | jax.Array) -> dict[str, int]:
     if isinstance(weights, Packed) and weights.has_nibbles:
         n = 1 if n % 8 else n // 8
     if isinstance(weights, Packed) and (weights.groups > 1 or weights.element == "e2m1"):
-        k = 1 if k and k % weights.group_size else weights.groups
+        k = 1 if k % weights.group_size else weights.groups
     return {"columns": n, "inner": k}
 
 

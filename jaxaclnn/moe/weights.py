@@ -211,6 +211,8 @@ class Fp8Weights(QuantizedWeights):
     scale: jax.Array
 
     def _checked(self, name: str) -> Self:
+        is_typed = getattr(self.values, "dtype", None) == jnp.float8_e4m3fn
+        require(not is_typed, f"{name}.values", "dtype float8_e4m3fn", "its bits: view(jnp.uint8)")
         values = _elements(f"{name}.values", self.values, jnp.uint8)
         scale = arguments.array(
             f"{name}.scale", self.scale, (*arguments.FLOATS, jnp.float8_e8m0fnu)

@@ -243,3 +243,8 @@ def test_from_packed_refuses_what_does_not_fit():
     ]:
         with refused(name):
             Int4Weights.from_packed(*arguments)
+
+
+def test_fp8_values_in_their_own_type_are_told_how_to_become_bits():
+    with pytest.raises(ValueError, match=r"view\(jnp.uint8\)"):
+        Fp8Weights(np.ones((1, 2, 2), jnp.float8_e4m3fn), np.ones((1, 1, 2), "f4")).dequantize()

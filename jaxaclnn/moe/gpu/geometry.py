@@ -134,7 +134,7 @@ class DecodedGeometry(PackedGeometry):
     @property
     def depth(self) -> int:
         """A stage's share of the columns of x."""
-        return min(self.tiles.depth, BLOCK, round_up(self.x_columns, CHUNK))
+        return min(self.tiles.depth, BLOCK, round_up(self.x_columns or 1, CHUNK))
 
     @property
     def steps(self) -> int:
