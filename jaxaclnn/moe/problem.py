@@ -58,6 +58,11 @@ class Problem:
         return isinstance(weights, Packed) and weights.has_integers and self.x.dtype == jnp.int8
 
     @property
+    def decodes(self) -> bool:
+        """Whether quantized weights take the float loop."""
+        return isinstance(self.weights, Packed) and not self.multiplies_integers
+
+    @property
     def has_factors(self) -> bool:
         weighted = self.combine is not None and self.combine.weights is not None
         return weighted or self.x_scale is not None

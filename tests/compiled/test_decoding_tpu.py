@@ -19,8 +19,9 @@ from jaxaclnn import (
     mx_matmul_add,
 )
 from tests.compiled import grouped_matmul_calls, mosaic_tpu, mx_matmul_calls, programs
+from tests.moe.packers import E4M3, E8M0
 
-BF16, E4M3, E8M0 = jnp.bfloat16, jnp.float8_e4m3fn, jnp.float8_e8m0fnu
+BF16 = jnp.bfloat16
 each_chip = pytest.mark.parametrize("chip", compilers.TPUS)
 
 # The type of the weights, that of their scales, and the rows of a group.

@@ -20,10 +20,10 @@ from jaxaclnn import (
 from tests.backends import each
 from tests.moe import oracle
 from tests.moe.harness import BACKENDS, assert_both_matmuls, each_decoding_backend, traits
+from tests.moe.packers import E4M3, E8M0
 from tests.support import assert_close, beside_plain, f64, refused
 
 SIZES = [5, 0, 41, 1, 2]  # few rows and many take different loops
-E4M3, E8M0 = jnp.float8_e4m3fn, jnp.float8_e8m0fnu
 
 # Each gives weights for 5 experts and n columns. No k fills a tile, and FP8's groups end short.
 FORMATS = {

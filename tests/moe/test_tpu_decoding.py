@@ -16,7 +16,8 @@ from jaxaclnn.moe.weights import described
 from tests.backends import kernel_params
 from tests.moe import oracle
 from tests.moe.harness import TPU_TILES
-from tests.moe.test_formats import E4M3, E8M0, assert_both_passes
+from tests.moe.packers import E4M3, E8M0
+from tests.moe.test_formats import assert_both_passes
 from tests.support import assert_close, f64
 
 pytestmark = pytest.mark.skipif(not compat.HAS_KERNELS, reason="this jax has no kernels")

@@ -22,11 +22,9 @@ _HALVES = jnp.bfloat16, jnp.float16
 
 def _refusal(chip: Chip, problem: Problem) -> str | None:
     weights = problem.weights
-    reason: str | None
-    if isinstance(weights, Packed) and not problem.multiplies_integers:
-        reason = _decoding_refusal(problem.x.dtype, weights)
-    elif isinstance(weights, Packed):
-        reason = _group_refusal(weights)
+    if isinstance(weights, Packed):
+        rows = problem.x.dtype
+        reason = _decoding_refusal(rows, weights) if problem.decodes else _group_refusal(weights)
     elif weights.dtype not in _HALVES or (
         problem.x.dtype != weights.dtype and not problem.rounds_x
     ):

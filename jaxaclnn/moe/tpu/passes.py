@@ -23,7 +23,7 @@ from jaxaclnn.moe.packed import Packed
 from jaxaclnn.moe.problem import Problem
 from jaxaclnn.moe.tpu.decoder import Decoder
 from jaxaclnn.moe.tpu.product import Expert, float_dot, integer_product
-from jaxaclnn.moe.tpu.tiles import COLUMNS, ROW_UNIT, TpuGroupedMatmulTiles, decodes, vmem_bytes
+from jaxaclnn.moe.tpu.tiles import COLUMNS, ROW_UNIT, TpuGroupedMatmulTiles, vmem_bytes
 from jaxaclnn.moe.xla.tiles import ACCELERATOR_COMBINE_ROWS
 from jaxaclnn.pallas.tpu import launch
 
@@ -112,7 +112,7 @@ def _call(problem: Problem, tiles: TpuGroupedMatmulTiles) -> jax.Array:
 
     if tiles.interpret and varying_axes(steps):  # the interpreter cannot type such a grid
         steps = len(visits.block)
-    weights = _decoded(problem, tiles) if decodes(problem) else _as_stored(problem, tiles)
+    weights = _decoded(problem, tiles) if problem.decodes else _as_stored(problem, tiles)
     return launch(
         functools.partial(body, tiles, weights.begin_visit),
         [visits, scalars],
@@ -169,7 +169,7 @@ def _row_operands(problem: Problem) -> Rows:
     kept, combine = jnp.ones(len(problem.x), jnp.float32), problem.combine
     if combine is not None:
         kept = combine.kept().astype(jnp.float32)
-    x = problem.x.astype(jnp.bfloat16) if decodes(problem) else problem.x
+    x = problem.x.astype(jnp.bfloat16) if problem.decodes else problem.x
     return Rows(x, jnp.stack([problem.row_factors(), kept], 1))
 
 

@@ -65,7 +65,7 @@ def default_tiles(chip: Chip, problem: Problem) -> TpuGroupedMatmulTiles:
     rows = min(balanced, round_up(2 * m // max(experts, 1) + 1, ROW_UNIT))
     block_rows = max(min(8 * rows, round_up(m, ROW_UNIT)), rows)
     fastest = TpuGroupedMatmulTiles(rows, block_rows, dot_depth=dot_depth)
-    if decodes(problem):
+    if problem.decodes:
         fastest = replace(fastest, depth=_DECODED_DEPTH)
     shorter = replace(fastest, block_rows=rows)
     unfused = [replace(tiles, fuse_combine=False) for tiles in (fastest, shorter)]
@@ -93,7 +93,7 @@ def vmem_bytes(problem: Problem, tiles: TpuGroupedMatmulTiles) -> int:
     if not isinstance(weights, Packed):  # a third copy of the operands, for the one dot
         operands = 2 * k * (COLUMNS + tiles.block_rows) + 4 * LANES * tiles.block_rows
         return 3 * operands + 2 * out + 24 * tiles.rows * COLUMNS + 2**21
-    if decodes(problem):
+    if problem.decodes:
         return _decoding_bytes(weights, problem.transposed, tiles) + 2 * out
     groups = weights.groups
     matrix = k * COLUMNS // (2 if weights.has_nibbles else 1)
@@ -122,11 +122,6 @@ def _decoding_bytes(weights: Packed, transposed: bool, tiles: TpuGroupedMatmulTi
 def gradient_vmem_bytes(tiles: TpuGroupedMatmulTiles) -> int:
     """Likewise for the weight gradient, whose blocks are at most 1024 by 1024."""
     return (16 * COLUMNS + 8 * tiles.block_rows + 24 * tiles.rows) * COLUMNS + 2**21
-
-
-def decodes(problem: Problem) -> bool:
-    """Whether the weights are decoded to bfloat16 before the dot."""
-    return isinstance(problem.weights, Packed) and not problem.multiplies_integers
 
 
 class DecodedBlock(NamedTuple):
