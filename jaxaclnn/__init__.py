@@ -39,6 +39,7 @@ from jaxaclnn.moe.checkpoints.api import (
 )
 from jaxaclnn.moe.hopper.tiles import GpuGroupedMatmulTiles
 from jaxaclnn.moe.low_rank import LowRank
+from jaxaclnn.moe.one_layer import OneLayer
 from jaxaclnn.moe.quantizers import (
     quantize_fp8,
     quantize_int4,
@@ -47,6 +48,7 @@ from jaxaclnn.moe.quantizers import (
     quantize_mxfp4,
     quantize_nvfp4,
 )
+from jaxaclnn.moe.router import choose_experts
 from jaxaclnn.moe.routing import Routing, gather_rows, route
 from jaxaclnn.moe.tpu.tiles import TpuGroupedMatmulTiles
 from jaxaclnn.moe.weights import Fp4Weights, Fp8Weights, Int4Weights, Int8Weights
@@ -76,6 +78,7 @@ __all__ = [
     "Int8Weights",
     "LowRank",
     "MXArray",
+    "OneLayer",
     "Routing",
     "TpuAttentionTiles",
     "TpuGroupedMatmulTiles",
@@ -83,6 +86,7 @@ __all__ = [
     "Window",
     "aclnn",
     "attention_to_ffn",
+    "choose_experts",
     "combine_slots",
     "disaggregated_expert_layer",
     "dot_product_attention",

@@ -41,6 +41,7 @@ class VarlenOptions(PackedOptions, total=False):
 class PagedOptions(_Scores, total=False):
     key_scale: ArrayInput | None
     value_scale: ArrayInput | None
+    layer: ArrayInput | None
     split: Split | None
 
 

@@ -138,6 +138,15 @@ def expect(name: str, values: Indices, holds: Any, expected: str) -> Indices:
     return values
 
 
+def layer_number(name: str, value: Any, layers: int) -> Indices:
+    """A place in a stack. A traced one is clipped to it."""
+    number = indices(name, value)
+    shape(name, number)
+    require(layers, name, "a stack of no layers", "at least one")
+    inside = (number >= 0) & (number < layers)
+    return expect(name, number, inside, f"a layer from 0 to {layers - 1}").clip(0, layers - 1)
+
+
 def shape(name: str, value: Any, **axes: int | tuple[int, ...] | None) -> None:
     """Checks `value`'s shape. Each keyword names an axis and its size or sizes; None is any."""
     allowed = [(size,) if isinstance(size, int) else size for size in axes.values()]

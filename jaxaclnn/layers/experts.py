@@ -22,12 +22,13 @@ from jaxaclnn.layers.activations import swiglu
 from jaxaclnn.layers.feed_forward import Activation, Experts, FeedForward
 from jaxaclnn.layers.round_trip import round_trip
 from jaxaclnn.moe.backends import Implementation
-from jaxaclnn.moe.low_rank import LowRank, Weights, base_of, checked
+from jaxaclnn.moe.low_rank import LowRank, Weights, checked, matrices_of
+from jaxaclnn.moe.one_layer import OneLayer
 from jaxaclnn.moe.packed import Packed
 from jaxaclnn.moe.routing import checked_choices, reported_choices
 from jaxaclnn.moe.weights import QuantizedWeights
 
-Matrices: TypeAlias = QuantizedWeights | LowRank | jax.Array
+Matrices: TypeAlias = QuantizedWeights | LowRank | OneLayer | jax.Array
 Up: TypeAlias = Matrices | tuple[Matrices, Matrices]
 
 
@@ -61,9 +62,9 @@ def expert_layer(
         expert_ids: integers [T, K]. A choice that names no expert, such as -1, adds nothing;
             `checkify` reports one that is too large.
         routing_weights: floats [T, K].
-        up: floats, quantized weights of any type or a `LowRank`: [e, H, 2 * I], or whatever
-            `activation` takes. Or a pair `(gate, up)` of [e, H, I], both quantized or neither,
-            which is the layout for splitting I over devices.
+        up: floats, quantized weights of any type, a `LowRank` or a `OneLayer`: [e, H, 2 * I], or
+            whatever `activation` takes. Or a pair `(gate, up)` of [e, H, I], both quantized or
+            neither, which is the layout for splitting I over devices.
         down: likewise, [e, I, H].
         up_bias: floats [e, 2 * I], or a pair of [e, I] if `up` is one.
         down_bias: floats [e, H].
@@ -193,7 +194,7 @@ def _checked_rounding(value: Any, *groups: Experts | None) -> bool | None:
         return None
     if not arguments.static_bool(name, value):
         return False
-    bases = [base_of(matrices) for x in groups if x for matrices in (*x.ups, x.down)]
+    bases = [matrices_of(matrices) for x in groups if x for matrices in (*x.ups, x.down)]
     elements = {base.element for base in bases if isinstance(base, Packed)}
     expected = "None or False, since only int4, int8 and FP4 weights can be multiplied by int8"
     require("e4m3" not in elements, name, "True with Fp8Weights", expected)
@@ -208,9 +209,9 @@ def _is_pair(value: Any) -> bool:
 def _matrices(prefix: str, up: Any, down: Any) -> Experts:
     # A list of two experts' matrices is one array.
     first = arguments.unwrapped(up[0]) if _is_pair(up) else None
-    has_gate = isinstance(first, LowRank) or len(getattr(first, "shape", ())) == 3
+    has_gate = isinstance(first, LowRank | OneLayer) or len(getattr(first, "shape", ())) == 3
     ups = tuple(checked(f"{prefix}up", one) for one in (up if has_gate else (up,)))
-    kinds = [(isinstance(base_of(one), Packed), one.shape) for one in ups]
+    kinds = [(isinstance(matrices_of(one), Packed), one.shape) for one in ups]
     got = " and ".join(f"{'quantized' if whole else 'float'} {shape}" for whole, shape in kinds)
     require(kinds[0] == kinds[-1], f"{prefix}up", got, "a gate and an up of one kind and shape")
     experts = Experts(ups, checked(f"{prefix}down", down), prefix)

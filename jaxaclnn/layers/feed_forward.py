@@ -20,7 +20,7 @@ from jaxaclnn.layers.biases import bias_rows
 from jaxaclnn.layers.problem import Layer
 from jaxaclnn.moe.api import checked_operands, finalize_routing, multiply
 from jaxaclnn.moe.backends import Implementation, request
-from jaxaclnn.moe.low_rank import Weights, base_of
+from jaxaclnn.moe.low_rank import Weights, matrices_of
 from jaxaclnn.moe.packed import Packed
 from jaxaclnn.moe.problem import Combine
 from jaxaclnn.moe.quantizers import quantize_int8
@@ -51,12 +51,12 @@ class Experts:
     @property
     def up_units(self) -> int:
         """Into how many pieces devices can cut the columns of `ups`."""
-        return math.gcd(*(units(base_of(up))["columns"] for up in self.ups))
+        return math.gcd(*(units(matrices_of(up))["columns"] for up in self.ups))
 
     @property
     def down_units(self) -> int:
         """Likewise, the rows of `down`."""
-        return units(base_of(self.down))["inner"]
+        return units(matrices_of(self.down))["inner"]
 
 
 class Rows(NamedTuple):
@@ -94,7 +94,9 @@ class FeedForward:
         """Whether the input of each of `matrices` is rounded to int8."""
         elements = {None: ("int4", "int8"), True: ("int4", "int8", "e2m1"), False: ()}
         rounded = elements[self.quantize_activations]
-        return all(isinstance(x, Packed) and x.element in rounded for x in map(base_of, matrices))
+        return all(
+            isinstance(x, Packed) and x.element in rounded for x in map(matrices_of, matrices)
+        )
 
     def rows_for(self, rows: Rows, *matrices: Weights) -> Rows:
         """`rows` as int8 if all of `matrices` take them so, and otherwise as floats."""

@@ -90,4 +90,7 @@ def _routed(
 
 
 def _dimensions(matrices: Weights, rows: str | None, columns: str | None) -> Any:
-    return for_each_part(matrices, rows, columns, lambda _, k, n: f". {k or '.'} {n or '.'}")
+    def of_part(part: jax.Array, k: str | None, n: str | None) -> str:
+        return ". " * (part.ndim - 2) + f"{k or '.'} {n or '.'}" if part.ndim else ""
+
+    return for_each_part(matrices, rows, columns, of_part)

@@ -57,8 +57,8 @@ def layer(
 
 def _specs(group: Experts, experts: Any, inner: Any) -> Experts:
     def fitted(part: jax.Array, *spec: Any) -> P:  # one scale may serve all the rows
-        pairs = zip((experts, *spec), part.shape, strict=True)
-        return P(*(axes if n > 1 else None for axes, n in pairs))
+        pairs = zip((experts, *spec), part.shape[_leading(part) :], strict=False)
+        return P(*[None] * _leading(part), *(axes if n > 1 else None for axes, n in pairs))
 
     return dataclasses.replace(
         group,
@@ -83,7 +83,7 @@ def _follow(
     got = f"experts split over {experts}, and tokens over {tokens}"
     expected = "the tokens to be split over all of the experts' axes, or over none of them"
     require(set(experts) <= set(tokens) or set(experts).isdisjoint(tokens), "up", got, expected)
-    entries = (e for part in jax.tree.leaves(arrays[:3]) for e in sharding.spec_of(part)[1:])
+    entries = (e for part in jax.tree.leaves(arrays[:3]) for e in _own_spec(part)[1:])
     widths = {axis for entry in entries for axis in _splitting(mesh, entry)} - {*tokens, *experts}
     for group in (routed, shared) if shared else (routed,):
         _check_halves(network, group, widths)
@@ -96,7 +96,8 @@ def _follow(
         return network.with_shared(shared, choices[0], choices[1], out).astype(x.dtype)
 
     def spec(first: tuple[Any, ...], part: jax.Array) -> P:
-        return P(first or None, *sharding.only(widths, sharding.spec_of(part)[1:]))
+        own = first or None, *sharding.only(widths, _own_spec(part)[1:])
+        return P(*[None] * _leading(part), *own[: part.ndim])
 
     specs = (
         jax.tree.map(functools.partial(spec, experts), routed),
@@ -146,7 +147,16 @@ def _check_halves(network: FeedForward, experts: Experts, widths: Collection[Any
 
 
 def _spec(matrices: Any) -> tuple[Any, ...]:
-    return sharding.spec_of(jax.tree.leaves(matrices)[0])
+    return _own_spec(jax.tree.leaves(matrices)[0])
+
+
+def _own_spec(part: jax.Array) -> tuple[Any, ...]:
+    return sharding.spec_of(part)[_leading(part) :]
+
+
+def _leading(part: jax.Array) -> int:
+    """1 for a part of a stack, whose first axis counts layers."""
+    return max(part.ndim - 3, 0)
 
 
 def _splitting(mesh: Any, entry: Any) -> tuple[Any, ...]:

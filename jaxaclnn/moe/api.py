@@ -16,7 +16,8 @@ from jaxaclnn.core.transforms import STATIC
 from jaxaclnn.dispatch.plans import Request
 from jaxaclnn.errors import require
 from jaxaclnn.moe import backends, vjp
-from jaxaclnn.moe.low_rank import LowRank, Weights, base_of, checked, with_adapter
+from jaxaclnn.moe.low_rank import LowRank, Weights, base_of, checked, matrices_of, with_adapter
+from jaxaclnn.moe.one_layer import OneLayer, fields_of
 from jaxaclnn.moe.packed import Packed
 from jaxaclnn.moe.problem import Combine, Problem, routed
 from jaxaclnn.moe.weights import QuantizedWeights
@@ -25,7 +26,7 @@ from jaxaclnn.moe.weights import QuantizedWeights
 @names_symbolic_sizes
 def grouped_matmul(
     x: ArrayInput,
-    weights: QuantizedWeights | LowRank | ArrayInput,
+    weights: QuantizedWeights | LowRank | OneLayer | ArrayInput,
     group_sizes: ArrayInput,
     *,
     x_scale: ArrayInput | None = None,
@@ -41,8 +42,8 @@ def grouped_matmul(
     Args:
         x: [m, k], sorted by expert: float16, bfloat16 or float32, which is not rounded. Or int8,
             for `Int4Weights`, `Int8Weights` and `Fp4Weights`.
-        weights: floats, quantized weights of any type or a `LowRank`, all [e, k, n]. Integer
-            products are summed in int32. Floats of two different types are multiplied in float32.
+        weights: floats, quantized weights of any type, a `LowRank` or a `OneLayer`, all [e, k, n].
+            Integer products are summed in int32, and floats of two types multiplied in float32.
         group_sizes: [e] row counts, at most m in all. A negative one is 0. Traced ones stop at m,
             which `checkify` reports.
         x_scale: [m] floats, such as those from `quantize_int8`.
@@ -65,7 +66,7 @@ def grouped_matmul(
 @names_symbolic_sizes
 def grouped_matmul_finalize_routing(
     x: ArrayInput,
-    weights: QuantizedWeights | LowRank | ArrayInput,
+    weights: QuantizedWeights | LowRank | OneLayer | ArrayInput,
     group_sizes: ArrayInput,
     row_index: ArrayInput,
     *,
@@ -177,7 +178,8 @@ def finalize_routing(
     offsets = offsets_of(group_sizes, len(x))
     index = jnp.where(routed(offsets, len(x)), combine.row_index, -1)
     combine = dataclasses.replace(combine, row_index=index)
-    problem = Problem(x, base_of(weights), offsets, x_scale, combine, bias)
+    own = fields_of(base_of(weights))
+    problem = Problem(x, offsets=offsets, x_scale=x_scale, combine=combine, bias=bias, **own)
     out = with_adapter(request, weights, problem, vjp.matmul(request, problem))
     if shared is None:
         return out
@@ -207,7 +209,8 @@ def multiply(
     request: Request, x: jax.Array, weights: Any, group_sizes: jax.Array, x_scale: jax.Array | None
 ) -> jax.Array:
     """Runs `grouped_matmul`'s checked arguments."""
-    problem = Problem(x, base_of(weights), offsets_of(group_sizes, len(x)), x_scale)
+    offsets = offsets_of(group_sizes, len(x))
+    problem = Problem(x, offsets=offsets, x_scale=x_scale, **fields_of(base_of(weights)))
     return with_adapter(request, weights, problem, vjp.matmul(request, problem))
 
 
@@ -225,7 +228,7 @@ def _reported(group_sizes: jax.Array, rows: int) -> jax.Array:
 
 def checked_operands(x: Any, weights: Any, group_sizes: Any, x_scale: Any) -> tuple[Any, ...]:
     weights = checked("weights", weights)
-    base, dtype = base_of(weights), arguments.raw_array("x", x).dtype
+    base, dtype = matrices_of(weights), arguments.raw_array("x", x).dtype
     if isinstance(base, Packed) and not jnp.issubdtype(dtype, jnp.floating):
         expected = "floats, because FP8 weights are no integers to multiply int8 by"
         require(base.element != "e4m3", "x", f"dtype {dtype}", expected)

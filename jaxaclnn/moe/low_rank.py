@@ -12,10 +12,12 @@ from jaxaclnn.core import arguments, sharding
 from jaxaclnn.core.export import serializable
 from jaxaclnn.core.flax_state import KnownToFlax
 from jaxaclnn.core.numerics import contract, operand_type
+from jaxaclnn.core.ragged import read_block
 from jaxaclnn.dispatch.plans import Request
 from jaxaclnn.errors import require
-from jaxaclnn.moe import vjp
+from jaxaclnn.moe import one_layer, vjp
 from jaxaclnn.moe import weights as stored
+from jaxaclnn.moe.one_layer import CheckedLayer, OneLayer
 from jaxaclnn.moe.packed import Packed
 from jaxaclnn.moe.problem import Problem
 
@@ -34,7 +36,7 @@ class LowRank(KnownToFlax):
     Layers may be stacked along more leading axes, as for `scan`.
 
     Attributes:
-        base: floats, or quantized weights of any type, [e, k, n].
+        base: floats, quantized weights of any type or a `OneLayer`, [e, k, n].
         a: [e, k, r] in float16, bfloat16 or float32.
         b: likewise, [e, r, n].
 
@@ -57,6 +59,7 @@ class LowRank(KnownToFlax):
     def dequantize(self) -> jax.Array:
         """The merged weights, as float32 [e, k, n]."""
         base = _given_base("LowRank", self)
+        require(not isinstance(base, OneLayer), "LowRank.base", "a OneLayer", "the layer itself")
         if isinstance(base, stored.QuantizedWeights):
             base = base.dequantize()
         floats = arguments.array("LowRank.base", base).astype(jnp.float32)
@@ -64,25 +67,36 @@ class LowRank(KnownToFlax):
         return floats + contract("...kr,...rn->...kn", *_factors("LowRank", self, floats.shape))
 
 
-Weights: TypeAlias = LowRank | Packed | jax.Array  # checked, and so is a `LowRank`'s base
+Weights: TypeAlias = (
+    LowRank | CheckedLayer | Packed | jax.Array
+)  # checked, as is a `LowRank`'s base
 
 
 def checked(name: str, weights: Any) -> Weights:
     """One layer's weights, with an adapter or without."""
+    if isinstance(weights, OneLayer) and isinstance(weights.stack, LowRank):
+        return _layer_with_adapter(name, weights)
     if not isinstance(weights, LowRank):
-        return stored.checked(name, weights)
-    base = stored.checked(f"{name}.base", _given_base(name, weights))
+        return one_layer.checked(name, weights)
+    base = one_layer.checked(f"{name}.base", _given_base(name, weights))
     return LowRank(base, *_factors(name, weights, base.shape))
 
 
-def base_of(weights: Weights) -> Packed | jax.Array:
+def base_of(weights: Weights) -> CheckedLayer | Packed | jax.Array:
     return weights.base if isinstance(weights, LowRank) else weights
+
+
+def matrices_of(weights: Weights) -> Packed | jax.Array:
+    """Those that show the base's format: a layer's own, or its whole stack."""
+    base = base_of(weights)
+    return base.stack if isinstance(base, CheckedLayer) else base
 
 
 def for_each_part(weights: Weights, rows: Any, columns: Any, describe: Callable[..., Any]) -> Any:
     """`describe(part, rows, columns)` for each array, given what splits the weights' k and n.
 
-    An adapter's rank is split by nothing, which is None.
+    An adapter's rank is split by nothing, which is None. A part's last three axes are its experts,
+    rows and columns; a stack has one more, and a layer's number has none.
     """
 
     def each(parts: Any, *axes: Any) -> Any:
@@ -106,7 +120,7 @@ def with_adapter(request: Request, weights: Weights, problem: Problem, out: jax.
         x = jnp.where(problem.combine.kept()[:, None], x, 0)
     narrow = vjp.matmul(request, Problem(x, a, problem.offsets))
     narrow = narrow.astype(operand_type(x.dtype) if x.dtype == b.dtype else jnp.float32)
-    term = vjp.matmul(request, dataclasses.replace(problem, x=narrow, weights=b))
+    term = vjp.matmul(request, dataclasses.replace(problem, x=narrow, weights=b, first_expert=None))
     return _plus(out, sharding.like(out, term))
 
 
@@ -117,6 +131,16 @@ def _plus(out: jax.Array, term: jax.Array) -> jax.Array:
 
 
 _plus.defjvp(lambda primals, tangents: (_plus(*primals), jnp.add(*tangents)))
+
+
+def _layer_with_adapter(name: str, weights: OneLayer) -> LowRank:
+    """The adapter is small enough to be copied."""
+    stack = _given_base(f"{name}.stack", weights.stack)
+    base = one_layer.checked(name, OneLayer(stack, weights.number))
+    assert isinstance(base, CheckedLayer)
+    factors = _factors(f"{name}.stack", weights.stack, base.stack.shape)
+    corner = base.number, 0, 0, 0
+    return LowRank(base, *(read_block(x, corner, (1, *x.shape[1:]))[0] for x in factors))
 
 
 def _given_base(name: str, weights: LowRank) -> Any:

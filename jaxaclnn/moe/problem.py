@@ -1,11 +1,12 @@
 """The checked description of a grouped matmul, which every back end takes."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 
+from jaxaclnn.core.ragged import read_block
 from jaxaclnn.core.transforms import STATIC
 from jaxaclnn.moe.packed import Packed
 
@@ -35,6 +36,8 @@ class Problem:
     combine: Combine | None = None  # its index is -1 on rows past the last group
     # CANN's compensation term, float32 [e, n]. With it, the product is (x - 8) @ w + bias.
     bias: jax.Array | None = None
+    # int32 []. With it, the weights hold several layers' experts, and ours are the e from this one.
+    first_expert: jax.Array | None = None
     # The weights are [e, n, k]. Quantized ones then have no factors, and x is floats.
     transposed: bool = field(default=False, metadata=STATIC)
     # What a back end may do to save work: round a float32 x to the precision of the weights, though
@@ -50,6 +53,20 @@ class Problem:
     @property
     def columns(self) -> int:
         return self.weights.shape[1 if self.transposed else 2]
+
+    @property
+    def experts(self) -> int:
+        return len(self.offsets) - 1
+
+    def without_other_layers(self) -> "Problem":
+        """The same product, on a copy of its own experts if they lie in a stack."""
+        if self.first_expert is None:
+            return self
+
+        def own(part: jax.Array) -> jax.Array:
+            return read_block(part, (self.first_expert, 0, 0), (self.experts, *part.shape[1:]))
+
+        return replace(self, weights=jax.tree.map(own, self.weights), first_expert=None)
 
     @property
     def multiplies_integers(self) -> bool:
@@ -82,7 +99,9 @@ class RowSum(NamedTuple):
 
 
 # The fields of `Problem`, without and with those that only the gradient of x uses.
-FORWARD_FIELDS = frozenset({"x", "weights", "offsets", "x_scale", "combine", "bias"})
+FORWARD_FIELDS = frozenset(
+    {"x", "weights", "offsets", "x_scale", "combine", "bias", "first_expert"}
+)
 GRADIENT_FIELDS = FORWARD_FIELDS | {"transposed", "rounds_x", "rounded_to"}
 
 

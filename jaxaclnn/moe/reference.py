@@ -13,7 +13,7 @@ from jaxaclnn.moe.problem import Combine, Problem, routed
 
 
 def forward(problem: Problem, tiles: None) -> jax.Array:
-    x, weights = problem.x, problem.weights
+    x, weights = problem.x, problem.without_other_layers().weights
     real = weights.decoded() if isinstance(weights, Packed) else weights
     every = contract("mk,enk->emn" if problem.transposed else "mk,ekn->emn", x, real)
     if isinstance(weights, Packed) and weights.factor is not None:

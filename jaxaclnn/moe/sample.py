@@ -71,14 +71,15 @@ def _shrink(tile: TileSize, problem: Problem) -> tuple[Problem] | None:
         return None
     weights, m = problem.weights, 2 * tile.rows + sum(_FEW_ROWS) + _PADDING + 2
     k, n = shrunk(problem.x.shape[1], tile.depth), shrunk(problem.columns, tile.columns)
+    held = _EXPERTS if problem.first_expert is None else 2 * _EXPERTS
     if isinstance(weights, Packed) and problem.transposed:
         n = shrunk_depth(weights, tile.columns)
-        weights = resized_weights(weights, _EXPERTS, n, k)
+        weights = resized_weights(weights, held, n, k)
     elif isinstance(weights, Packed):
         k = shrunk_depth(weights, tile.depth)
-        weights = resized_weights(weights, _EXPERTS, k, n)
+        weights = resized_weights(weights, held, k, n)
     else:
-        weights = resized(weights, _EXPERTS, *((n, k) if problem.transposed else (k, n)))
+        weights = resized(weights, held, *((n, k) if problem.transposed else (k, n)))
     small = dataclasses.replace(
         problem,
         x=resized(problem.x, m, k),
@@ -110,6 +111,7 @@ def _draw(rng: np.random.Generator, padded: bool, problem: Problem) -> tuple[Pro
         x_scale=_factors(rng, problem.x_scale, unused),
         combine=problem.combine and _draw_combine(rng, problem.combine, unused),
         bias=random(rng, problem.bias, 8),
+        first_expert=filled(problem.first_expert, np.int32(_EXPERTS)),
     )
     return (drawn,)
 

@@ -21,7 +21,7 @@ def units(weights: Packed | jax.Array) -> dict[str, int]:
 
     FP4's groups have a fixed size, so not even that. A short last group allows no split of k.
     """
-    _, k, n = weights.shape
+    *_, k, n = weights.shape
     if isinstance(weights, Packed) and weights.has_nibbles:
         n = 1 if n % 8 else n // 8
     if isinstance(weights, Packed) and (weights.groups > 1 or weights.element == "e2m1"):

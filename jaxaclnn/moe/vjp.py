@@ -69,7 +69,8 @@ def _transposed(problem: Problem, d_rows: jax.Array) -> Problem:
     if isinstance(weights, Packed):
         dtype, rounds_x = operand_type(x.dtype), False
         if weights.factor is not None:
-            d_rows *= take_rows(weights.factor[:, 0], segment_of_rows(problem.offsets, len(x)))
+            own: Any = problem.without_other_layers().weights
+            d_rows *= take_rows(own.factor[:, 0], segment_of_rows(problem.offsets, len(x)))
             weights = dataclasses.replace(weights, factor=None)
     else:
         dtype = operand_type(x.dtype) if x.dtype == weights.dtype else jnp.float32
@@ -78,6 +79,7 @@ def _transposed(problem: Problem, d_rows: jax.Array) -> Problem:
         d_rows.astype(dtype),
         weights,
         problem.offsets,
+        first_expert=problem.first_expert,
         transposed=True,
         rounds_x=rounds_x,
         rounded_to=None if problem.has_factors else x.dtype,
@@ -130,13 +132,23 @@ def _backward(plan: Plan, residuals: Any, d_out: Any) -> tuple[Problem]:
     if not is_perturbed(marks.weights):
         d_weights = _NO_GRADIENT
     elif x.size and weights.size:
-        plain = Problem(without_dropped(x), weights, problem.offsets)
+        plain = Problem(without_dropped(x), problem.without_other_layers().weights, problem.offsets)
         d_products = scaled(d_rows).astype(back.x.dtype)
         gradient = dispatch.choose(plan.request, backends.WEIGHT_GRADIENT, plain, more=[d_products])
         d_weights = map_under_vmap(gradient.run, plain, d_products).astype(weights.dtype)
+        d_weights = _among_other_layers(problem, d_weights)
     else:
         d_weights = jnp.zeros_like(weights)
     return (Problem(d_x, d_weights, _NO_GRADIENT, d_x_scale, d_combine),)
+
+
+def _among_other_layers(problem: Problem, d_weights: jax.Array) -> jax.Array:
+    """By a scatter, which XLA folds into a loop's sum, so that no step touches the whole stack."""
+    if problem.first_expert is None:
+        return d_weights
+    own = problem.first_expert + jnp.arange(problem.experts, dtype=jnp.int32)
+    zeros = full(problem.weights.shape, 0, d_weights.dtype, like=d_weights)
+    return zeros.at[own].add(d_weights, indices_are_sorted=True, unique_indices=True)
 
 
 _float_matmul = jax.custom_vjp(_forward, nondiff_argnums=(0,))

@@ -227,22 +227,24 @@ class Fp8Weights(QuantizedWeights):
         return Packed("e4m3", self.values, self.scale)
 
 
-def checked(name: str, weights: Any) -> Packed | jax.Array:
-    """One layer's weights of any kind, as a back end takes them."""
+def checked(name: str, weights: Any, *, stacked: bool = False) -> Packed | jax.Array:
+    """One layer's weights of any kind as a back end takes them, or a stack of such."""
+    axes = dict.fromkeys(("layers",) * stacked + ("experts", "k", "n"))
     weights = arguments.unwrapped(weights)
     if isinstance(weights, Packed):
         return weights
     if isinstance(weights, QuantizedWeights):
         packed = weights._checked(name)._described()
-        expected = "[experts, k, n]: one layer's, as scan or vmap takes them from a stack"
-        require(len(packed.shape) == 3, name, f"shape {packed.shape}", expected)
+        advice = "" if stacked else ": one layer's, as OneLayer, scan or vmap takes from a stack"
+        expected = f"[{', '.join(axes)}]{advice}"
+        require(len(packed.shape) == len(axes), name, f"shape {packed.shape}", expected)
         return packed
     dtype = arguments.raw_array(name, weights).dtype
     expected = "floats of 16 or 32 bits, or Int4Weights, Int8Weights, Fp4Weights or Fp8Weights"
     is_bare = jnp.issubdtype(dtype, jnp.integer) or dtype == jnp.float8_e4m3fn
     require(not is_bare, name, f"dtype {dtype}", f"{expected}, which hold the scales")
     floats = arguments.array(name, weights)
-    arguments.shape(name, floats, experts=None, k=None, n=None)
+    arguments.shape(name, floats, **axes)
     return floats
 
 

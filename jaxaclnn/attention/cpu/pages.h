@@ -103,10 +103,10 @@ class PageTable {
 // Copies each of "rows" to its entry of "slots" in "pages".
 inline void WritePages(const Call& call) {
   const Array pool = call.array("pages"), rows = call.array("rows"), slots = call.array("slots");
-  const int64_t size = pool.shape[2] * pool.shape[3];
+  const int64_t size = rows.shape[1] * rows.shape[2];
   for (int64_t row = 0; row < rows.shape[0]; row++) {
     const int64_t slot = slots.as<int32_t>()[row];
-    if (slot < 0 || slot >= pool.shape[0] * pool.shape[1]) continue;
+    if (slot < 0 || slot >= pool.size() / size) continue;
     std::memcpy(pool.address(slot * size), rows.address(row * size), size * pool.element_bytes());
   }
 }

@@ -1,6 +1,7 @@
 """`paged_attention` and `write_pages`: they check the arguments and describe the call."""
 
 import dataclasses
+import math
 from typing import Any, Literal, Unpack, overload
 
 import jax
@@ -81,6 +82,7 @@ def paged_attention(
     sinks: ArrayInput | None = None,
     key_scale: ArrayInput | None = None,
     value_scale: ArrayInput | None = None,
+    layer: ArrayInput | None = None,
     return_lse: bool = False,
     split: Split | None = None,
     implementation: backends.Implementation = None,
@@ -103,6 +105,8 @@ def paged_attention(
         kv_lengths: [B]: the keys in use, the new tokens included.
         key_scale: a scalar or [Nkv]; the real key is the stored one times this.
         value_scale: likewise.
+        layer: an integer, if the pages of several layers are stacked along one more leading axis.
+            Nothing is copied. A traced one is clipped to the stack, which `checkify` reports.
         split: `{"heads": mesh axes}`, where a TPU mesh with automatic axes splits the key heads.
         implementation: None for the fastest back end, a back end's name, or `AttentionTiles`.
 
@@ -116,18 +120,19 @@ def paged_attention(
         >>> jaxaclnn.paged_attention(query, values, values, [[1, 0]], [0, 1], [3]).tolist()
         [[[5.0]]]
     """
-    query, key_pages, value_pages = _query_and_pages(query, key_pages, value_pages)
-    (_, heads, depth), key_heads = query.shape, key_pages.shape[2]
+    query, key_pages, value_pages = _query_and_pages(query, key_pages, value_pages, layer)
+    (_, heads, depth), (pool, _, key_heads, _) = query.shape, key_pages.shape[-4:]
     offsets, paging = _paging(key_pages, len(query), page_table, cu_seqlens_q, kv_lengths)
     band, window = checked_band(is_causal, local_window_size, "bottom_right", True)
     surplus = paging.key_counts - checks.lengths(offsets)
     xp = arguments.namespace(surplus, window)
     first_seen = xp.maximum(surplus - reaches(band, window)[0], 0)
-    exist = _exist(paging, len(key_pages), offsets, first_seen)
-    expected = f"pages in use from 0 to {len(key_pages) - 1}"
+    exist = _exist(paging, pool, offsets, first_seen)
+    expected = f"pages in use from 0 to {pool - 1}"
+    table = arguments.expect("page_table", paging.table, exist, expected)
     paging = dataclasses.replace(
         paging,
-        table=arguments.expect("page_table", paging.table, exist, expected),
+        table=_in_stack(table, key_pages, layer),
         key_scale=_scale("key_scale", key_scale, key_heads),
         value_scale=_scale("value_scale", value_scale, key_heads),
     )
@@ -141,7 +146,7 @@ def paged_attention(
         softcap=softcap,
         alibi_shift=None if slopes is None else jnp.asarray(surplus),
     )
-    keys, values = (sharding.merged(pages, 2) for pages in (key_pages, value_pages))
+    keys, values = (sharding.merged(x, x.ndim - 2) for x in (key_pages, value_pages))
     operands = Operands(query, keys, values, slopes=slopes, sinks=sinks)
     return_lse = arguments.static_bool("return_lse", return_lse)
     request = _request("paged_attention", implementation, backends.FORWARD, split, key_pages)
@@ -158,6 +163,7 @@ def write_pages(
     cu_seqlens_q: ArrayInput,
     kv_lengths: ArrayInput,
     *,
+    layer: ArrayInput | None = None,
     split: Split | None = None,
     implementation: str | None = None,
 ) -> jax.Array:
@@ -168,7 +174,7 @@ def write_pages(
     `paged_attention`.
 
     Args:
-        pages: [pages, page size, Nkv, D], of keys or of values.
+        pages: [pages, page size, Nkv, D], of keys or of values; with `layer`, a stack of such.
         rows: [Tq, Nkv, D], which are rounded to the pages' type. Finite values beyond the range of
             FP8 become its largest; divide them by their `key_scale` or `value_scale` first.
 
@@ -178,8 +184,9 @@ def write_pages(
         >>> jaxaclnn.write_pages(pool, rows, [[1, 0]], [0, 2], [3]).ravel().tolist()
         [8.0, 0.0, 0.0, 7.0]
     """
-    pages, rows = _pages("pages", pages), arguments.array("rows", rows, _CACHE_TYPES)
-    arguments.shape("rows", rows, tokens=None, heads=pages.shape[2], head_size=pages.shape[3])
+    pages, rows = _pages("pages", pages, layer), arguments.array("rows", rows, _CACHE_TYPES)
+    pool, _, heads, depth = pages.shape[-4:]
+    arguments.shape("rows", rows, tokens=None, heads=heads, head_size=depth)
     checks.whole_sequences("rows", rows)
     offsets, paging = _paging(pages, len(rows), page_table, cu_seqlens_q, kv_lengths)
     # Not clipped: a row beyond the table must be dropped, and not land on an earlier token.
@@ -187,9 +194,9 @@ def write_pages(
     new = checks.lengths(offsets)
     expected = "lengths that include the new tokens"
     first = arguments.expect("kv_lengths", counts, counts >= new, expected) - new
-    message = f"page_table: expected pages to write from 0 to {len(pages) - 1}"
-    table = report(paging.table, _exist(paging, len(pages), offsets, first), message)
-    paging = dataclasses.replace(paging, table=table)
+    message = f"page_table: expected pages to write from 0 to {pool - 1}"
+    table = report(paging.table, _exist(paging, pool, offsets, first), message)
+    paging = dataclasses.replace(paging, table=_in_stack(table, pages, layer))
     request = _request("write_pages", implementation, backends.WRITE, split, pages)
     pages, rows = forbid_gradient("write_pages", (pages, rows), _FOR_TRAINING)
     return _write(request, pages, rows, paging, offsets, first)
@@ -208,7 +215,7 @@ def _write(
     first: jax.Array,
 ) -> jax.Array:
     sequence, i = positions(offsets, len(rows))
-    slots = slots_of(paging, len(pages) * paging.page_size, sequence, first[sequence] + i)
+    slots = slots_of(paging, math.prod(pages.shape[:-2]), sequence, first[sequence] + i)
     if pages.itemsize == 1 and rows.dtype != pages.dtype:
         wide, most = rows.astype(jnp.float32), float(jnp.finfo(pages.dtype).max)
         rows = jnp.where(jnp.isfinite(wide), jnp.clip(wide, -most, most), wide)
@@ -219,31 +226,46 @@ def _request(
     operator: str, implementation: Any, candidates: Any, split: Any, pages: jax.Array
 ) -> dispatch.Request:
     request = dispatch.request(operator, implementation, candidates).pinned(pages)
-    return dataclasses.replace(request, split=checked_split(split, pages, heads=pages.shape[2]))
+    return dataclasses.replace(request, split=checked_split(split, pages, heads=pages.shape[-2]))
 
 
-def _pages(name: str, value: Any) -> jax.Array:
+def _in_stack(table: Indices, pages: jax.Array, layer: Any) -> Indices:
+    """The table, counting the pages of all layers. A bad entry must not reach another layer's."""
+    if layer is None:
+        return table
+    layers, pool = pages.shape[:2]
+    first = arguments.layer_number("layer", layer, layers) * pool
+    return jnp.where((table >= 0) & (table < pool), first + table, -1)
+
+
+def _pages(name: str, value: Any, layer: Any) -> jax.Array:
     pages = arguments.array(name, value, _CACHE_TYPES)
-    arguments.shape(name, pages, pages=None, page_size=None, heads=None, head_size=None)
+    stack = {} if layer is None else {"layers": None}
+    arguments.shape(name, pages, **stack, pages=None, page_size=None, heads=None, head_size=None)
     require(pages.size, name, f"shape {pages.shape}", "at least one of each")
-    rows = pages.shape[0] * pages.shape[1]
+    rows = math.prod(pages.shape[:-2])
     require(rows < INT32_MAX, name, f"{rows} rows in all", f"fewer than {INT32_MAX}")
     spec = sharding.spec_of(pages)
-    whole = all(sharding.shards(pages, spec[axis]) == 1 for axis in (0, 1, 3))
+    whole = all(sharding.shards(pages, axes) == 1 for axes in (*spec[:-2], spec[-1]))
     expected = "only the heads to be split; for a pool on each device, use jax.shard_map"
     require(whole, name, f"the sharding {spec}", expected)
     return pages
 
 
-def _query_and_pages(query: Any, keys: Any, values: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+def _query_and_pages(
+    query: Any, keys: Any, values: Any, layer: Any
+) -> tuple[jax.Array, jax.Array, jax.Array]:
     query = arguments.array("query", query)
-    keys, values = _pages("key_pages", keys), _pages("value_pages", values)
-    pages, size, key_heads, depth = keys.shape
+    keys, values = _pages("key_pages", keys, layer), _pages("value_pages", values, layer)
+    *layers, pages, size, key_heads, depth = keys.shape
     arguments.shape("query", query, tokens=None, heads=None, head_size=depth)
     heads = query.shape[1]
     divides = heads and heads % key_heads == 0
     require(divides, "key_pages", f"{key_heads} heads", f"a divisor of query's {heads}")
-    arguments.shape("value_pages", values, pages=pages, page_size=size, heads=key_heads, width=None)
+    stack = {"layers": layers[0]} if layers else {}
+    arguments.shape(
+        "value_pages", values, **stack, pages=pages, page_size=size, heads=key_heads, width=None
+    )
     checks.whole_sequences("query", query)
     return query, keys, values
 
@@ -259,10 +281,10 @@ def _paging(
     require(table.size, "page_table", f"shape {table.shape}", "at least one sequence and page")
     counts = sharding.gathered(arguments.indices("kv_lengths", kv_lengths))
     arguments.shape("kv_lengths", counts, sequences=len(table))
-    most = min(table.shape[1] * pages.shape[1], MAX_ROWS)
+    most = min(table.shape[1] * pages.shape[-3], MAX_ROWS)
     expected = f"lengths from 0 to {most}, which a row of page_table covers"
     counts = arguments.expect("kv_lengths", counts, (counts >= 0) & (counts <= most), expected)
-    return offsets, Paging(table, counts.clip(0, most), pages.shape[1])
+    return offsets, Paging(table, counts.clip(0, most), pages.shape[-3])
 
 
 def _exist(paging: Paging, pages: int, offsets: Indices, first: Indices) -> Indices:

@@ -1,6 +1,7 @@
 """The small problems on which the kernels for a paged cache have their trials."""
 
 import dataclasses
+import math
 
 import numpy as np
 
@@ -92,14 +93,14 @@ def _draw(
 
 
 def _shrink_write(tile: TileSize, write: Write) -> tuple[Write]:
-    _, size, heads, width = write.pages.shape
+    *layers, _, size, heads, width = write.pages.shape
     rows, size, heads = tile.rows + 9, shrunk(size, 16), shrunk(heads, 4)
-    pages = resized(write.pages, ceil_div(2 * rows, size), size, heads, width)
+    pages = resized(write.pages, *[2] * len(layers), ceil_div(2 * rows, size), size, heads, width)
     return (Write(pages, resized(write.rows, rows, heads, width), resized(write.slots, rows)),)
 
 
 def _draw_write(rng: np.random.Generator, padded: bool, write: Write) -> tuple[Write]:
-    pool, rows = write.pages.shape[0] * write.pages.shape[1], len(write.rows)
+    pool, rows = math.prod(write.pages.shape[:-2]), len(write.rows)
     slots = np.append(rng.permutation(pool - 1)[: rows - 1], pool - 1)
     unused = np.arange(rows) >= rows - _PADDING * padded
     slots = filled(write.slots, np.where(unused, pool, slots))

@@ -49,14 +49,14 @@ def write(request: dispatch.Request, whole: Write) -> jax.Array:
 
     if not partitioning.is_needed(whole, request.split):
         return on_shard(None, whole)
-    dimensions: Any = ". . heads", _HEADS, ""
+    dimensions: Any = ". " * (whole.pages.ndim - 2) + "heads", _HEADS, ""
     pages = partitioning.over_devices(
         on_shard,
         {"write": whole},
         {"write": Write(*dimensions)},
         ShapeDtypeStruct(whole.pages.shape, whole.pages.dtype),
         dimensions[0],
-        {"heads": whole.pages.shape[2]},
+        {"heads": whole.pages.shape[-2]},
         request.split,
     )
     return sharding.like(whole.pages, pages)

@@ -76,8 +76,8 @@ class IntegerWorker {
       (Sweeps(job) ? SweepBytes : MultiplyBytes)(product, prefetcher);
     };
     // What a line holds past the last column does no harm, as long as it is in the array.
-    const int64_t room =
-        weights_.Row(problem_.experts.size(), 0) - weights_.Row(job.expert, slab.stop - 1) - first;
+    const int64_t room = weights_.Row(weights_.elements.shape[0], 0) -
+                         weights_.Row(job.expert, slab.stop - 1) - first;
     const int64_t whole = slab.size() % 4 ? 0 : std::min(panels, room / kLineBytes);
     if (whole) multiply({0, whole}, weights_.Row(job.expert, slab.start) + first, pitch_);
     for (int64_t number = whole; number < panels; number++) {  // these would read past an edge

@@ -14,6 +14,7 @@ def forward(call: Call, problem: Problem, tiles: None) -> jax.Array:
     weights, combine = problem.weights, problem.combine
     inputs: dict[str, Any] = {"x": problem.x, "weights": weights, "offsets": problem.offsets}
     inputs |= {"x_scale": problem.x_scale, "bias": problem.bias}
+    inputs["first_expert"] = problem.first_expert
     options: dict[str, float] = {"transposed": problem.transposed}
     if isinstance(weights, Packed):
         inputs |= {"weights": weights.elements, "scale": weights.scale}

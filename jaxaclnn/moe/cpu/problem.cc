@@ -14,6 +14,10 @@ Problem::Problem(const Call& call)
         {live_rows, std::clamp<int64_t>(offsets.as<int32_t>()[i], live_rows, x.shape[0])});
     live_rows = experts.back().stop;
   }
+  if (const Array& first = call.array("first_expert")) {
+    const int64_t others = call.array("weights").shape[0] - experts.size();
+    first_expert = std::clamp<int64_t>(*first.as<int32_t>(), 0, others);
+  }
 }
 
 Plan Problem::Cut(const Appetite& appetite) const {
@@ -31,8 +35,11 @@ Plan Problem::Cut(const Appetite& appetite) const {
     const int64_t height = EvenSize(own.size(), kMostRows, kRowStep);
     for (int64_t top = own.start; top < own.stop; top += height) {
       const Span rows = {top, std::min(top + height, own.stop)};
-      chunks.push_back(
-          {expert, rows, {}, int64_t(chunks.size()), rows.size() <= appetite.most_streamed_rows});
+      chunks.push_back({first_expert + expert,
+                        rows,
+                        {},
+                        int64_t(chunks.size()),
+                        rows.size() <= appetite.most_streamed_rows});
       cycles += cycles_of(chunks.back());
     }
   }

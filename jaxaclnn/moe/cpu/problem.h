@@ -8,7 +8,7 @@ namespace jaxaclnn {
 
 // Some of an expert's rows times some columns of its matrix. No result depends on the cut.
 struct Job {
-  int64_t expert;
+  int64_t expert;  // its place in the weights
   Span rows, columns;
   int64_t chunk;  // the number of those rows, among all that are cut so
   bool streams;   // few rows, so that memory sets the pace
@@ -46,6 +46,7 @@ struct Problem {
   const int64_t depth, columns;
   std::vector<Span> experts;  // their rows
   int64_t live_rows = 0;
+  int64_t first_expert = 0;  // in weights that hold several layers
 };
 
 void IntegerProduct(const Problem& problem);

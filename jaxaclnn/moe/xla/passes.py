@@ -27,6 +27,7 @@ def forward(problem: Problem, tiles: GroupedMatmulTiles) -> jax.Array:
 
     def row_tile(expert: jax.Array, rows: Tile, out: jax.Array) -> jax.Array:
         own = rows.read(x)
+        expert = expert if problem.first_expert is None else problem.first_expert + expert
         if not isinstance(weights, Packed):
             product = _float_product(own, weights, problem.transposed, expert, depth)
         elif problem.multiplies_integers:
