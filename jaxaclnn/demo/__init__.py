@@ -1,9 +1,4 @@
-"""A Granite mixture-of-experts transformer on the four operators: `python -m jaxaclnn.demo`."""
+"""The command line of `jaxaclnn.models`, and a tiny model on all four operators."""
 
-STEPS = 300  # of training, by default
+STEPS, TUNING_STEPS = 300, 30  # by default
 EXAMPLE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-OTHER_MODEL = f"give --model a Granite MoE checkpoint, such as {EXAMPLE}"
-
-
-class DemoError(Exception):
-    """A problem that the user can fix; its message is one line that says how."""

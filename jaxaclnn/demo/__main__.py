@@ -13,77 +13,116 @@ from typing import Any
 
 import jax
 
-from jaxaclnn.demo import EXAMPLE, STEPS, DemoError
+from jaxaclnn.demo import EXAMPLE, STEPS, TUNING_STEPS
 
-EXTRAS = ("optax", "tqdm", "huggingface_hub", "safetensors", "tokenizers")
-_GENERATION = ("prompts", "new_tokens", "weights", "temperature", "seed", "split")
+EXTRAS = ("optax", "tqdm", "huggingface_hub", "safetensors", "tokenizers", "jinja2")
+_GENERATION = ("prompts", "new_tokens", "weights", "temperature", "seed", "split", "chat")
+_TUNING = ("steps", "weights", "rank", "learning_rate")
+# An option, and those of which it needs one.
+_NEEDS = {
+    **dict.fromkeys(("new_tokens", "temperature", "seed", "split"), ("prompts",)),
+    **dict.fromkeys(("revision", "adapter", "tune"), ("model",)),
+    **dict.fromkeys(("rank", "learning_rate"), ("tune",)),
+    **dict.fromkeys(("weights", "dtype"), ("prompts", "tune")),
+    "chat": ("prompts",),
+}
 
 
 def main(argv: list[str] | None = None) -> int:
-    parser = _parser()
-    options = parser.parse_args(argv)
-    generation = {name: x for name in _GENERATION if (x := getattr(options, name)) is not None}
-    if generation and not options.prompts:
-        parser.error(f"--{next(iter(generation)).replace('_', '-')} needs --prompt")
+    options = _options(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # whose encoding may lack what the model writes
         sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        absent = [name for name in EXTRAS if importlib.util.find_spec(name) is None]
-        if absent:
-            raise DemoError(
-                f'the demo needs {", ".join(absent)}: run pip install ".[demo]" in the checkout'
-            )
-        _run(options, generation)
-    except DemoError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1
-    return 0
-
-
-def _run(options: argparse.Namespace, generation: dict[str, Any]) -> None:
-    from jaxaclnn.demo import complete, report, run
+    if absent := [name for name in EXTRAS if importlib.util.find_spec(name) is None]:
+        return _failed(
+            f'the demo needs {", ".join(absent)}: run pip install ".[demo]" in the checkout'
+        )
+    from jaxaclnn.models import ModelError
 
     try:
-        if options.prompts:
-            wanted, stream = complete.Options(**generation), None if options.json else sys.stdout
-            results = complete.run(options.model, options.steps, wanted, stream)
-        else:
-            results = run.run(options.model, options.text, options.steps, sample=not options.json)
+        _run(options)
+    except ModelError as error:
+        return _failed(str(error))
     except (MemoryError, jax.errors.JaxRuntimeError) as error:
         if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
             raise
         shorter = "prompts" if options.prompts else "paragraphs"
-        raise DemoError(f"out of memory: use a smaller model, or shorter {shorter}") from None
+        return _failed(f"out of memory: use a smaller model, or shorter {shorter}")
+    return 0
+
+
+def _failed(message: str) -> int:
+    print(f"error: {message}", file=sys.stderr)
+    return 1
+
+
+def _run(options: argparse.Namespace) -> None:
+    from jaxaclnn.demo import complete, report, run, tune
+    from jaxaclnn.demo.source import Source
+
+    def given(*names: str) -> dict[str, Any]:
+        return {name: x for name in names if (x := getattr(options, name)) is not None}
+
+    source, steps = None, options.steps or STEPS
+    if options.model is not None:
+        source = Source(options.model, **given("revision", "adapter", "dtype"))
+    if options.prompts:
+        wanted = complete.Options(**given(*_GENERATION))
+        results = complete.run(source, steps, wanted, None if options.json else sys.stdout)
+    elif source and options.tune:
+        results = tune.run(source, options.text, options.tune, tune.Options(**given(*_TUNING)))
+    else:
+        results = run.run(source, options.text, steps, sample=not options.json)
     if options.json:
         print(json.dumps(results, indent=2))
     elif options.prompts:
         print(report.speeds(results), file=sys.stderr)
     else:
-        print(report.table(results))
+        print(report.tuning(results) if options.tune else report.table(results))
+
+
+def _options(argv: list[str] | None) -> argparse.Namespace:
+    parser = _parser()
+    options = parser.parse_args(argv)
+    given = {name for name, value in vars(options).items() if value is not None}
+
+    def flag(name: str) -> str:
+        return "--prompt" if name == "prompts" else f"--{name.replace('_', '-')}"
+
+    for name, needed in (*_NEEDS.items(), ("chat", ("model",)), ("dtype", ("model",))):
+        if name in given and given.isdisjoint(needed):
+            parser.error(f"{flag(name)} needs {' or '.join(map(flag, needed))}")
+    for clashes, message in (
+        ({"steps", "model"} <= given and "tune" not in given, "--steps with --model needs --tune"),
+        ({"tune", "prompts"} <= given, "--tune does not go with --prompt"),
+        ({"rank", "adapter"} <= given, "--rank does not go with --adapter, which has its own"),
+        ("tune" in given and options.weights == "w4a8", "--tune needs --weights w4a16 or float32"),
+    ):
+        if clashes:
+            parser.error(message)
+    return options
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m jaxaclnn.demo",
-        description="Train a tiny mixture-of-experts model, or load a pretrained one; quantize it "
-        "to W4A8; and score or generate text, also with attention and experts apart.",
+        description="Score text, generate it or tune an adapter with a published "
+        "mixture-of-experts model; without --model, train a tiny one first.",
     )
-    source = parser.add_mutually_exclusive_group()
-    source.add_argument(
+    add = parser.add_argument
+    add(
         "--model",
         metavar="NAME_OR_FOLDER",
-        help="load a Granite MoE checkpoint instead of training, such as "
-        f"{EXAMPLE} from Hugging Face (2.7 GB)",
+        help=f"load this checkpoint instead of training, such as {EXAMPLE} (2.7 GB)",
     )
-    source.add_argument(
-        "--steps", type=_positive, default=STEPS, help="training steps (default: %(default)s)"
-    )
+    add("--revision", help="its branch, tag or commit on Hugging Face")
+    add("--adapter", metavar="FOLDER", type=Path, help="apply this adapter, in PEFT's format")
+    add("--steps", type=_positive, help=f"of training (default: {STEPS}; tuning: {TUNING_STEPS})")
     job = parser.add_mutually_exclusive_group()
     job.add_argument(
         "--text",
         metavar="FILE",
         type=Path,
-        help="score this UTF-8 file, each paragraph by itself (default: held-out Python docs)",
+        help="score this UTF-8 file, or tune on it, each paragraph by itself (default: Python docs)",
     )
     job.add_argument(
         "--prompt",
@@ -92,13 +131,25 @@ def _parser() -> argparse.ArgumentParser:
         action="append",
         help="continue this text instead of scoring; repeat it for several",
     )
+    add("--tune", metavar="FOLDER", type=Path, help="train an adapter, and save it here")
+    add("--json", action="store_true", help="print only JSON on stdout")
+    add = parser.add_argument_group("with --prompt or --tune").add_argument
+    add(
+        "--weights",
+        choices=("w4a8", "w4a16", "float32"),
+        help="float32 keeps the checkpoint's own (default: that if they are quantized; "
+        "otherwise w4a8, or w4a16 for tuning)",
+    )
+    add("--dtype", choices=("float32", "bfloat16"), help="of the activations (default: float32)")
     add = parser.add_argument_group("with --prompt").add_argument
     add("--new-tokens", metavar="N", type=_positive, help="the most for each (default: 64)")
-    add("--weights", choices=("w4a8", "float32"), help="(default: w4a8)")
-    add("--temperature", type=_temperature, help="(default: 0, the likeliest token)")
+    add("--chat", action="store_const", const=True, help="apply the model's chat template")
+    add("--temperature", type=_at_least_zero, help="(default: 0, the likeliest token)")
     add("--seed", type=_seed, help="of the sampling (default: 0)")
     add("--split", action="store_const", const=True, help="put the experts on other devices")
-    parser.add_argument("--json", action="store_true", help="print only JSON on stdout")
+    add = parser.add_argument_group("with --tune").add_argument
+    add("--rank", type=_positive, help="of the adapter (default: 8)")
+    add("--learning-rate", metavar="RATE", type=_at_least_zero, help="(default: 0.001)")
     return parser
 
 
@@ -114,7 +165,7 @@ def _seed(text: str) -> int:
     return int(text)
 
 
-def _temperature(text: str) -> float:
+def _at_least_zero(text: str) -> float:
     with contextlib.suppress(ValueError):
         if 0 <= float(text) < math.inf:
             return float(text)

@@ -14,21 +14,22 @@ class Batch(NamedTuple):
     """Arrays of T rows. Only the shapes are compiled in, so lengths can change freely."""
 
     tokens: Any
-    positions: Any  # inside each sequence
-    targets: Any  # the next token, or -1 where there is none
     offsets: Any  # [sequences + 1], as `varlen_attention` takes them; unused ones are empty
+
+    @property
+    def predicts(self) -> np.ndarray:
+        """Which rows have a next token."""
+        rows = np.arange(1, len(self.tokens) + 1)
+        return (rows < self.offsets[-1]) & ~np.isin(rows, self.offsets)
 
 
 def pack(sequences: Sequence[Tokens], rows: int, slots: int) -> Batch:
     """A batch of `rows` tokens with room for `slots` sequences."""
-    batch = Batch(*(np.zeros(size, np.int32) for size in (rows, rows, rows, slots + 1)))
-    batch.targets[:] = -1
+    batch = Batch(np.zeros(rows, np.int32), np.zeros(slots + 1, np.int32))
     start = 0
     for slot, sequence in enumerate(sequences):
         stop = start + len(sequence)
         batch.tokens[start:stop] = sequence
-        batch.positions[start:stop] = range(len(sequence))
-        batch.targets[start : stop - 1] = sequence[1:]
         batch.offsets[slot + 1 :] = start = stop
     return batch
 
@@ -68,3 +69,9 @@ def empty_like(batch: Batch) -> Batch:
 
 def stack(batches: Sequence[Batch]) -> Batch:
     return Batch(*map(np.stack, zip(*batches, strict=True)))
+
+
+def predictions(offsets: Any) -> Any:
+    """How many tokens of one batch or of stacked ones have a next, as a float of at least 1."""
+    lengths = offsets[..., 1:] - offsets[..., :-1]
+    return (lengths - 1).clip(0).sum().clip(1).astype(np.float32)

@@ -2,113 +2,103 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TextIO
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxaclnn.demo import DemoError, checkpoint, memory, ranks, serve, text, train
-from jaxaclnn.demo.generate import Engine, Progress, Request, Sizes, generate
-from jaxaclnn.demo.model import Config, Params
+from jaxaclnn import models
+from jaxaclnn.demo import serve, text, tiny, train
+from jaxaclnn.demo.source import Source
+from jaxaclnn.models import Config, Model, ModelError, generation, memory
+from jaxaclnn.models.generation import Progress, Request
+from jaxaclnn.models.model import is_matrix
 
 
 class Options(NamedTuple):
     prompts: Sequence[str]
     new_tokens: int = 64
-    weights: str = "w4a8"
+    weights: str | None = None
     temperature: float = 0.0
     seed: int = 0
     split: bool = False
+    chat: bool = False
 
 
 def run(
-    model_name: str | None, steps: int, options: Options, stream: TextIO | None
+    source: Source | None, steps: int, options: Options, stream: TextIO | None
 ) -> dict[str, Any]:
     """The completions and their speed, as `--json` prints them."""
-    apart = ranks.Ranks(ranks.devices(), attention=1) if options.split else None
-    found = None if model_name is None else checkpoint.find(model_name)
-    config = found.config if found else train.TINY
-    tokenizer = text.BYTES
+    mesh = serve.mesh() if options.split else None
+    found = source and source.find()
+    tokenizer = found.tokenizer if found else text.Bytes()
+    requests = _requests(found.config if found else tiny.CONFIG, tokenizer, options)
+    weights = options.weights or ("float32" if found and found.is_quantized else "w4a8")
     if found:
-        tokenizer = checkpoint.tokenizer(found)._replace(end_tokens=found.end_tokens)
-    _requests(config, tokenizer, options)  # a bad prompt should not wait for the weights
-    if found:
-        params = checkpoint.load(found)
+        model, adapters = found.load(weights)
     else:
-        sequences = list(map(text.byte_tokens, text.python_docs()[0]))
-        params, _ = train.train(train.initial_params(config), sequences, config, steps)
-    if options.weights == "w4a8":
-        params = serve.quantize(params)
-    if apart:
-        for number, layer in enumerate(params.layers):  # in place, to hold one copy of them
-            params.layers[number] = apart.place(layer)
-    results = with_model(params, config, tokenizer, options, apart, stream)
-    return {"model": model_name or "tiny", "weights": options.weights, **results}
+        sequences = text.sequences(text.python_docs()[0], tokenizer, tiny.CONFIG)
+        model, adapters = (
+            tiny.rounded(train.train(tiny.model(), sequences, steps)[0], weights),
+            None,
+        )
+    if mesh:
+        model = models.split(model, mesh, attention_ranks=1)
+    results = completed(model, adapters, tokenizer, options, requests, stream)
+    return {"model": source.name if source else "tiny", "weights": weights, **results}
 
 
-def with_model(
-    params: Params,
-    config: Config,
+def completed(
+    model: Model,
+    adapters: Any,
     tokenizer: text.Tokenizer,
     options: Options,
-    apart: ranks.Ranks | None = None,
+    requests: Sequence[Request] = (),
     stream: TextIO | None = None,
 ) -> dict[str, Any]:
-    requests = _requests(config, tokenizer, options)
-    engine = Engine(params, config, Sizes.fitting(requests), _cache_type(options), apart)
-    printer, steps = _Printer(options.prompts, requests, tokenizer), []
-    for progress in generate(engine, requests, tokenizer.end_tokens):
+    requests = requests or _requests(model.config, tokenizer, options)
+    text_of = functools.partial(_text, tokenizer=tokenizer, end_tokens=model.config.end_tokens)
+    shown = [""] * len(requests) if options.chat else options.prompts
+    printer, steps = _Printer(shown, requests, text_of), []
+    key = None
+    if options.temperature:  # a seed may be longer than a key
+        key = jax.random.key(np.random.SeedSequence(options.seed).generate_state(1)[0])
+    for progress in generation.steps(model, requests, options.temperature, key, adapters):
         steps.append(progress)
         if stream:
             print(printer.fresh_text(), end="", file=stream, flush=True)
     return {
-        "completions": [{"tokens": x.new, "text": _text(x, tokenizer)} for x in requests],
+        "completions": [{"tokens": x.tokens, "text": text_of(x)} for x in requests],
         "tokens_per_second": _speeds(steps),
-        "bits_per_weight": _bits_per_weight(params),
+        "bits_per_weight": _bits_per_weight(model),
         "peak_memory_bytes": memory.peak(),
     }
 
 
-def _requests(config: Config, tokenizer: text.Tokenizer, options: Options) -> list[Request]:
-    requests, limit = [], config.max_position_embeddings
+def _requests(config: Config, tokenizer: Any, options: Options) -> list[Request]:
+    prompts = []
     for number, prompt in enumerate(options.prompts):
         name = f"prompt {number + 1}" if len(options.prompts) > 1 else "the prompt"
         if any("\ud800" <= character <= "\udfff" for character in prompt):
-            raise DemoError(f"{name} is not UTF-8 text: give it in UTF-8")
+            raise ModelError(f"{name} is not UTF-8 text: give it in UTF-8")
+        if options.chat and prompt:
+            prompt = tokenizer.chat([{"role": "user", "content": prompt}])
         if not (tokens := tokenizer.encode(prompt)):
-            raise DemoError(f"{name} is empty: give --prompt some text to continue")
-        if len(tokens) + options.new_tokens > limit:
-            raise DemoError(
+            raise ModelError(f"{name} is empty: give --prompt some text to continue")
+        if len(tokens) + options.new_tokens > config.context:
+            raise ModelError(
                 f"{name} has {len(tokens)} tokens, and with {options.new_tokens} new ones that is "
-                f"beyond the model's context of {limit}: shorten it, or lower --new-tokens"
+                f"beyond the model's context of {config.context}: shorten it, or lower --new-tokens"
             )
-        text.require_known(tokens, config.vocab_size)
-        rng = np.random.default_rng([options.seed, number])  # its own, whatever shares its steps
-        choose = functools.partial(_choose, options.temperature, rng)
-        requests.append(Request(tokens, options.new_tokens, choose))
-    entries = 2 * config.num_hidden_layers * math.prod(Sizes.fitting(requests).cache_shape(config))
-    needed = entries * _cache_type(options).itemsize
-    memory.require_room(needed, "the cache takes", "give fewer or shorter prompts")
-    return requests
+        text.require_known(tokens, config.vocabulary)
+        prompts.append(tokens)
+    return generation.requests(config, prompts, options.new_tokens)
 
 
-def _cache_type(options: Options) -> np.dtype:
-    return jnp.dtype(jnp.float32 if options.weights == "float32" else jnp.bfloat16)
-
-
-def _choose(temperature: float, rng: np.random.Generator, logits: np.ndarray) -> int:
-    if temperature:
-        logits = logits + temperature * rng.gumbel(size=len(logits))
-    if not math.isfinite(logits[token := int(logits.argmax())]):
-        raise DemoError("the logits are not finite: the weights or config.json are damaged")
-    return token
-
-
-def _text(request: Request, tokenizer: text.Tokenizer) -> str:
+def _text(request: Request, tokenizer: text.Tokenizer, end_tokens: frozenset[int]) -> str:
     """What the new tokens add. Decoded alone, they could lose their first space."""
-    new = [token for token in request.new if token not in tokenizer.end_tokens]
+    new = [token for token in request.tokens if token not in end_tokens]
     context = request.prompt[-8:]
     before, after = tokenizer.decode(context), tokenizer.decode(context + new)
     return after[len(before) :] if after.startswith(before) else tokenizer.decode(new)
@@ -118,19 +108,16 @@ class _Printer:
     """Follows one completion at a time, in the order of the prompts."""
 
     def __init__(
-        self, prompts: Sequence[str], requests: Sequence[Request], tokenizer: text.Tokenizer
+        self, prompts: Sequence[str], requests: Sequence[Request], text_of: Callable[[Request], str]
     ) -> None:
-        self.left, self.tokenizer, self.shown = (
-            list(zip(prompts, requests, strict=True)),
-            tokenizer,
-            0,
-        )
+        self.left = list(zip(prompts, requests, strict=True))
+        self.text_of, self.shown = text_of, 0
 
     def fresh_text(self) -> str:
         fresh = ""
         while self.left:
             prompt, request = self.left[0]
-            whole = prompt + _text(request, self.tokenizer)
+            whole = prompt + self.text_of(request)
             if not request.done:
                 ready = whole.rstrip("\ufffd")  # the next token may finish that character
                 fresh, self.shown = fresh + ready[self.shown :], max(len(ready), self.shown)
@@ -150,9 +137,9 @@ def _speeds(steps: Sequence[Progress]) -> dict[str, float | None]:
     }
 
 
-def _bits_per_weight(params: Params) -> float:
+def _bits_per_weight(model: Model) -> float:
     """Of the matrices that tokens are multiplied by."""
-    head = params.embedding if params.head is None else params.head
-    matrices = [head, *(w for x in params.layers for w in (x.qkv, x.out, x.router, x.up, x.down))]
+    in_layers = [x for x in jax.tree.leaves(model.loops, is_matrix) if len(x.shape) == 4]
+    matrices = [*model.head.matrices, *in_layers]
     stored = sum(part.nbytes for part in jax.tree.leaves(matrices))
     return 8 * stored / sum(math.prod(w.shape) for w in matrices)

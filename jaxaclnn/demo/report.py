@@ -35,6 +35,15 @@ def table(results: dict[str, Any]) -> str:
     )
 
 
+def tuning(results: dict[str, Any]) -> str:
+    return (
+        "held-out perplexity: {before:.3f} before, {after:.3f} after\n".format(
+            **results["perplexity"]
+        )
+        + f"saved in {results['adapter']}"
+    )
+
+
 def speeds(results: dict[str, Any]) -> str:
     """The line that follows generated text."""
     rates = results["tokens_per_second"].items()

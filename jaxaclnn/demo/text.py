@@ -1,23 +1,21 @@
-"""Text files, as paragraphs or as JSON."""
+"""Text files, as paragraphs and as tokens."""
 
 import codecs
-import json
 import random
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Any, NamedTuple
+from typing import Protocol
 
-from jaxaclnn.demo import DemoError
+from jaxaclnn.models import Config, ModelError
 
 _HELD_OUT_CHARACTERS = 10_000
 
 
-class Tokenizer(NamedTuple):
-    encode: Callable[[str], list[int]]
-    decode: Callable[[list[int]], str]
-    end_tokens: frozenset[int] = frozenset()
+class Tokenizer(Protocol):
+    def encode(self, text: str) -> list[int]: ...
+    def decode(self, tokens: Sequence[int]) -> str: ...
 
 
 def paragraphs(text: str) -> list[str]:
@@ -31,55 +29,64 @@ def read(path: Path) -> list[str]:
     try:
         data = path.read_bytes()
     except OSError as error:
-        raise DemoError(f"cannot read {path} ({error.strerror}): give --text a text file") from None
+        raise ModelError(
+            f"cannot read {path} ({error.strerror}): give --text a text file"
+        ) from None
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = data.decode("utf-16" if wide else "utf-8-sig")
     except UnicodeDecodeError:
         text = None
     if text is None or "\0" in text:  # UTF-16 without its mark can pass for UTF-8
-        raise DemoError(f"{path} is not UTF-8 text: save it as UTF-8")
+        raise ModelError(f"{path} is not UTF-8 text: save it as UTF-8")
     found = paragraphs(text)
     if not found:
-        raise DemoError(f"{path} is empty: give --text a file with at least one paragraph")
+        raise ModelError(f"{path} is empty: give --text a file with at least one paragraph")
     return found
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        return {**json.loads(path.read_bytes())}
-    except (OSError, ValueError, TypeError) as error:
-        raise damaged(path, error) from None
-
-
-def damaged(path: Path, error: BaseException) -> DemoError:
-    """The error for a checkpoint's file, with its reader's reason."""
-    cause = " ".join(str(error).split())
-    return DemoError(
-        f"{path} is missing or damaged ({cause}): correct it, or fetch the checkpoint again"
-    )
 
 
 def python_docs() -> tuple[list[str], list[str]]:
     """Paragraphs of Python's own help topics: those to train on, and those held out."""
-    # Topics repeat one another, and a held-out paragraph must not also be trained on.
-    training = sorted({piece for topic in topics.values() for piece in paragraphs(topic)})
+    return with_held_out(piece for topic in topics.values() for piece in paragraphs(topic))
+
+
+def with_held_out(pieces: Iterable[str]) -> tuple[list[str], list[str]]:
+    """The paragraphs to train on, and up to about a tenth of the text apart from them."""
+    training = sorted(set(pieces))  # a held-out paragraph must not also be trained on
     random.Random(0).shuffle(training)
+    enough = min(_HELD_OUT_CHARACTERS, sum(map(len, training)) / 10)
     held_out: list[str] = []
-    while sum(map(len, held_out)) < _HELD_OUT_CHARACTERS:
+    while sum(map(len, held_out)) < enough and len(training) > 1:
         held_out.append(training.pop())
     return training, held_out
 
 
+def sequences(pieces: Iterable[str], tokenizer: Tokenizer, config: Config) -> list[list[int]]:
+    """The tokens of those paragraphs that have something to predict."""
+    found = [tokens for tokens in map(tokenizer.encode, pieces) if len(tokens) > 1]
+    if not found:
+        raise ModelError("the text has nothing to predict: write a paragraph of two tokens or more")
+    if (longest := max(map(len, found))) > config.context:
+        raise ModelError(
+            f"a paragraph has {longest} tokens and the model takes {config.context}: "
+            "add blank lines"
+        )
+    require_known(map(max, found), config.vocabulary)
+    return found
+
+
 def require_known(tokens: Iterable[int], vocabulary: int) -> None:
     if max(tokens) >= vocabulary:
-        raise DemoError("the tokenizer has tokens that the model lacks: fetch the checkpoint again")
+        raise ModelError(
+            "the tokenizer has tokens that the model lacks: fetch the checkpoint again"
+        )
 
 
-def byte_tokens(paragraph: str) -> list[int]:
-    return list(paragraph.encode())
+class Bytes:
+    """The tiny model's tokenizer."""
 
+    def encode(self, text: str) -> list[int]:
+        return list(text.encode())
 
-BYTES = Tokenizer(
-    byte_tokens, lambda tokens: bytes(tokens).decode(errors="replace")
-)  # the tiny model's
+    def decode(self, tokens: Sequence[int]) -> str:
+        return bytes(tokens).decode(errors="replace")

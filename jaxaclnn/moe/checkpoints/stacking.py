@@ -52,7 +52,7 @@ def _read(given: Any, read: Callable[[Tensors], Expert], number: int) -> Expert:
     except AclnnError as error:
         error.add_note(f"in expert {number}")
         raise
-    kept = {name: _in_own_pages(x.shape, x.dtype) for name, x in parts.items()}
+    kept = {name: in_own_pages(x.shape, x.dtype) for name, x in parts.items()}
     for name, part in parts.items():
         kept[name][...] = part
     return Expert(kind, kept)
@@ -61,14 +61,14 @@ def _read(given: Any, read: Callable[[Tensors], Expert], number: int) -> Expert:
 def _moved(field: str, experts: list[Expert]) -> np.ndarray:
     """Frees each expert's part as the stack's pages fill."""
     present = [expert.parts[field] for expert in experts if field in expert.parts]
-    stack = _in_own_pages((len(experts), *present[0].shape), common_type(present))
+    stack = in_own_pages((len(experts), *present[0].shape), common_type(present))
     del present
     for place, expert in zip(stack, experts, strict=True):
         place[...] = expert.parts.pop(field) if field in expert.parts else NEUTRAL[field]
     return stack
 
 
-def _in_own_pages(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+def in_own_pages(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     """Unlike malloc's, they always go back to the system, and JAX on a CPU takes them uncopied."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     return np.ndarray(shape, dtype, mmap.mmap(-1, size, access=mmap.ACCESS_COPY))

@@ -3,7 +3,7 @@
 import os
 import sys
 
-from jaxaclnn.demo import DemoError
+from jaxaclnn.models.files import ModelError
 
 
 def require_room(needed: int, what: str, advice: str) -> None:
@@ -11,7 +11,7 @@ def require_room(needed: int, what: str, advice: str) -> None:
     if sys.platform == "win32":
         return
     if needed > (present := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
-        raise DemoError(
+        raise ModelError(
             f"{what} {needed / 1e9:.0f} GB and this machine has {present / 1e9:.0f} GB "
             f"of memory: {advice}"
         )

@@ -10,29 +10,31 @@ import huggingface_hub
 from huggingface_hub import constants, errors
 from huggingface_hub.utils import logging
 
-from jaxaclnn.demo import OTHER_MODEL, DemoError
+from jaxaclnn.models.files import ModelError
 
 
-def file(name: str, file_name: str) -> Path:
+def file(name: str, file_name: str, revision: str | None) -> Path:
     with _failures(name):
         try:
-            return Path(huggingface_hub.hf_hub_download(name, file_name))
+            return Path(huggingface_hub.hf_hub_download(name, file_name, revision=revision))
         except errors.LocalEntryNotFoundError:
             raise  # the hub was not reached, and may well have it
         except errors.EntryNotFoundError:
-            raise DemoError(f"{name} has no {file_name}: {OTHER_MODEL}") from None
+            raise ModelError(f"{name} has no {file_name}: check the name") from None
 
 
-def folder(name: str, patterns: list[str]) -> Path:
+def folder(name: str, patterns: list[str], revision: str | None) -> Path:
     """If the hub cannot be reached, it holds whatever part is in the cache."""
     with _failures(name):
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
+        return Path(
+            huggingface_hub.snapshot_download(name, allow_patterns=patterns, revision=revision)
+        )
 
 
-def file_names(name: str) -> list[str]:
+def file_names(name: str, revision: str | None) -> list[str]:
     """Never from the cache."""
     with _failures(name):
-        return huggingface_hub.list_repo_files(name)
+        return huggingface_hub.list_repo_files(name, revision=revision)
 
 
 @contextlib.contextmanager
@@ -42,10 +44,10 @@ def _failures(name: str) -> Iterator[None]:
     logging.set_verbosity(logging.CRITICAL)
     try:
         yield
-    except DemoError:
+    except ModelError:
         raise
     except Exception as error:  # its HTTP library, and so the types, differ between versions
-        raise DemoError(_cause(name, error)) from None
+        raise ModelError(_cause(name, error)) from None
     finally:
         logging.set_verbosity(level)
 
@@ -56,13 +58,15 @@ def _cause(name: str, error: BaseException) -> str:
     if isinstance(error, errors.GatedRepoError):
         return f"{name} is gated: ask for access on its Hugging Face page, and run hf auth login"
     if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
-        return f"{name} is no folder and no public model on the hub: {OTHER_MODEL}"
+        return f"{name} is no folder and no public model on the hub: check the name"
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"{name} has no such revision: give a branch, a tag or a commit of its own"
     if isinstance(error, errors.HfHubHTTPError):
         status = error.response.status_code
         advice = "run hf auth login" if status in (401, 403) else "try again later"
         return (
             f"Hugging Face answers with status {status} for {name}: "
-            f"{advice}, or give --model a local folder"
+            f"{advice}, or give a local folder"
         )
     if isinstance(error, OSError) and (
         error.filename or error.errno in (errno.ENOSPC, errno.EDQUOT)
@@ -75,9 +79,9 @@ def _cause(name: str, error: BaseException) -> str:
     if constants.HF_HUB_OFFLINE:
         return (
             f"offline mode is on, and the cache lacks all or part of {name}: "
-            "unset HF_HUB_OFFLINE and TRANSFORMERS_OFFLINE, or give --model a local folder"
+            "unset HF_HUB_OFFLINE and TRANSFORMERS_OFFLINE, or give a local folder"
         )
     return (
         f"cannot download {name} from Hugging Face ({type(error).__name__}): "
-        "check your connection, or give --model a local folder"
+        "check your connection, or give a local folder"
     )

@@ -1,0 +1,24 @@
+"""Mistral's Mixtral: one window for all layers, or none."""
+
+from typing import Any
+
+from jaxaclnn.models.model import Config, Router
+from jaxaclnn.models.settings import Family, Settings
+
+
+def _config(settings: Settings, common: dict[str, Any]) -> Config:
+    windows = (settings.size_or("sliding_window", 0),) * len(common["windows"])
+    return Config(
+        **common | {"windows": windows, "attention_bias": False},
+        experts=settings.count_of_experts("num_experts", "num_local_experts"),
+        expert_size=settings.size("intermediate_size"),
+        router=Router(settings.size("num_experts_per_tok")),
+    )
+
+
+FAMILY = Family(
+    {"rms_norm_eps": 1e-5, "rope_theta": 1e6, "max_position_embeddings": 131_072},
+    _config,
+    router=("mlp.gate", "block_sparse_moe.gate"),
+    each_expert=tuple(f"block_sparse_moe.experts.{{}}.{x}" for x in ("w1", "w3", "w2")),
+)
