@@ -105,6 +105,8 @@ TOOLS = ".[test,lint,docs,notebooks]"
 GPU_COMPILER = ".[gpu-compiler]" $(TEST_RUNNER)
 TORCH = ".[demo]" $(TEST_RUNNER) torch==2.13.0 transformers peft torchao flax
 TORCH += compressed-tensors gptqmodel==7.6.0 autoawq nvidia-modelopt
+# PEFT asks for it wherever gptqmodel is installed.
+TORCH += optimum
 LLAMA = llama-cpp-python gguf safetensors ml_dtypes
 
 .venvs/demo/ready: PACKAGES = -e ".[demo]" "$(JAX)"

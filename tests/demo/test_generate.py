@@ -9,7 +9,7 @@ import pytest
 
 from jaxaclnn.demo import complete, generate, text
 from jaxaclnn.demo.__main__ import main
-from tests.demo.conftest import CONFIG, WORDS
+from tests.models.conftest import CONFIG, WORDS
 from tests.demo.test_command import assert_one_line, command
 
 pytestmark = pytest.mark.extended

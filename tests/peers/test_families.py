@@ -28,4 +28,6 @@ def test_logits_and_greedy_tokens(family, tmp_path, rng):
     for path in tmp_path.glob("model*"):
         path.unlink()
     safetensors.torch.save_model(theirs, tmp_path / "model.safetensors")
-    np.testing.assert_array_equal(models.logits(models.load(tmp_path), *tiny_models.packed(prompts)), got)
+    np.testing.assert_array_equal(
+        models.logits(models.load(tmp_path), *tiny_models.packed(prompts)), got
+    )

@@ -63,7 +63,9 @@ def network(name, **changes):
     settings = SIZES | {"rope_parameters": dict(PLAIN)} | SETTINGS[name] | changes
     config = transformers.AutoConfig.for_model(name.split()[0], **settings)
     torch.manual_seed(0)
-    made = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    made = transformers.AutoModelForCausalLM.from_config(
+        config, attn_implementation="eager", experts_implementation="eager"
+    )
     for key, tensor in made.state_dict().items():
         tensor.normal_("norm" in key, 0.2)
     return made.eval()

@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 from jaxaclnn.demo import checkpoint
 from jaxaclnn.demo.__main__ import main
-from tests.demo.conftest import CONFIG
+from tests.models.conftest import CONFIG
 from tests.demo.test_command import assert_one_line
 
 pytestmark = pytest.mark.extended

@@ -8,7 +8,7 @@ import transformers
 from safetensors.torch import save_file
 
 from jaxaclnn.demo import checkpoint
-from tests.demo.conftest import CONFIG
+from tests.models.conftest import CONFIG
 
 
 @pytest.mark.parametrize(
