@@ -186,11 +186,6 @@ def _dropout(rate: Any, key: Any, head_offset: Any) -> dict[str, Any]:
     first_head = arguments.expect("head_offset", first_head, first_head >= 0, "0 or more")
     if rate == 0:
         return {}
-    expected = "one key from jax.random.key, because dropout_rate is not 0"
-    if key is None:
-        raise missing("dropout_key", expected)
-    try:
-        seed = jax.random.bits(key, (2,), jnp.uint32)
-    except (TypeError, ValueError):
-        raise invalid("dropout_key", repr(key), expected) from None
+    key = arguments.random_key("dropout_key", key, "because dropout_rate is not 0")
+    seed = jax.random.bits(key, (2,), jnp.uint32)
     return {"keep_probability": 1 - rate, "dropout_seed": seed, "head_offset": first_head}

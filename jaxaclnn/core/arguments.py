@@ -193,6 +193,18 @@ def static_bool(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def random_key(name: str, value: Any, reason: str) -> jax.Array:
+    """One key, of the new kind or the old."""
+    expected = f"one key from jax.random.key, {reason}"
+    if value is None:
+        raise missing(name, expected)
+    try:
+        jax.eval_shape(jax.random.bits, value)
+    except (TypeError, ValueError):
+        raise invalid(name, repr(value), expected) from None
+    return value
+
+
 def items(name: str, value: Any, kind: type, expected: str) -> list[Any]:
     """A sequence or iterator that is not empty and holds only `kind`, as a list."""
     if value is None:

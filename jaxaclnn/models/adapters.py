@@ -28,6 +28,7 @@ def init_adapters(model: Model, key: jax.Array, *, rank: int = 8) -> Adapters:
     As in PEFT, `a` is uniform within 1 / sqrt(k) and `b` is zero. They are float32.
     """
     checked(model, None)
+    key = arguments.random_key("key", key, "to draw the adapters")
     rank = arguments.static_int("rank", rank, 1)
 
     def fresh(stack: Layer, layers: range) -> dict[str, Adapter]:

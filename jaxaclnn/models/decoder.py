@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 import jaxaclnn
+from jaxaclnn.core.transforms import forbid_gradient
 from jaxaclnn.models import placement, rotary
 from jaxaclnn.models.adapters import Adapter, Adapters
 from jaxaclnn.models.matrices import by_head
@@ -50,6 +51,9 @@ def hidden_states(
     table = model.head.matrices[0][0].T if model.embedding is None else model.embedding
     x = jaxaclnn.gather_rows(table, batch.tokens).astype(jnp.float32) * config.embedding_multiplier
     turns = rotary.turns(config.rotary, batch.positions)
+    if model.quantize_activations:
+        advice = 'load it with weights="w4a16", which keeps the activations in floats'
+        x, adapters = forbid_gradient("A W4A8 model", (x, adapters), advice)
 
     def step(stacks: Any, numbers: list[range], carry: Any, own: Any) -> tuple[Any, None]:
         place, each_layers = own

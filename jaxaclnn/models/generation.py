@@ -18,7 +18,7 @@ import numpy as np
 
 from jaxaclnn.core import arguments
 from jaxaclnn.core.numerics import ceil_div, round_up
-from jaxaclnn.errors import missing, require
+from jaxaclnn.errors import require
 from jaxaclnn.models import decoder, memory, placement, scoring
 from jaxaclnn.models.adapters import Adapters, checked
 from jaxaclnn.models.decoder import Batch, Cache
@@ -164,9 +164,10 @@ def steps(
 def _sampling(temperature: Any, key: Any) -> tuple[Any, jax.Array] | None:
     temperature = arguments.static_float("temperature", temperature)
     require(temperature >= 0, "temperature", temperature, "a number of at least 0")
-    if temperature and key is None:
-        raise missing("key", "a key from jax.random.key, since the temperature is above 0")
-    return (np.float32(min(temperature, _HIGHEST_TEMPERATURE)), key) if temperature else None
+    if not temperature:
+        return None
+    key = arguments.random_key("key", key, "because the temperature is not 0")
+    return np.float32(min(temperature, _HIGHEST_TEMPERATURE)), key
 
 
 def _rounded(size: int) -> int:

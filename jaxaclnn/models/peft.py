@@ -66,6 +66,8 @@ def load_adapters(model: Model, folder: str | os.PathLike[str]) -> Adapters:
     checked(model, None)
     path = Path(folder).expanduser()
     stored, metadata = tensors.header(path / _TENSORS)
+    if not stored:
+        raise ModelError(f"{path / _TENSORS} holds no adapter: save it again")
     pending = path / f".{metadata.get('save')}.json"
     settings = _settings(pending if os.path.exists(pending) else path / ADAPTER)
 

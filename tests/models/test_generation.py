@@ -1,0 +1,94 @@
+"""`generate`, against a NumPy model that reads the whole text for each token."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+
+from jaxaclnn import models
+from jaxaclnn.models import generation
+from tests.models.conftest import CONFIG
+from tests.support import refused
+
+pytestmark = pytest.mark.extended
+
+PROMPTS = [[2, 3, 4, 5, 6, 7, 10, 6, 9, 8, 6, 3, 8, 6, 7, 8, 2], [3], [5, 2], [6, 7, 10]]
+
+
+@pytest.fixture
+def float64_log_probs(float64_logits):
+    """Of every token, after the prompt and after each new token but the last."""
+
+    def run(prompt, new):
+        logits = float64_logits(prompt + new)[len(prompt) - 1 : -1]
+        return logits - np.log(np.exp(logits).sum(1, keepdims=True))
+
+    return run
+
+
+@pytest.mark.parametrize("sizes", [{}, {"batch_size": 2, "chunk_size": 5}])
+def test_greedy_tokens_and_their_log_probs(sizes, folder, float64_log_probs, monkeypatch):
+    """In little room, prompts are cut, requests wait, and pages are used again."""
+    monkeypatch.setattr(generation, "PAGE_SIZE", 3 if sizes else 16)
+    completions = models.generate(models.load(folder), PROMPTS, new_tokens=12, **sizes)
+    assert len({token for x in completions for token in x.tokens}) > 3
+    for prompt, (tokens, log_probs) in zip(PROMPTS, completions, strict=True):
+        want = float64_log_probs(prompt, tokens)
+        assert tokens == want.argmax(1).tolist() and len(tokens) == 12
+        np.testing.assert_allclose(log_probs, want.max(1), atol=1e-5)
+
+
+def test_it_stops_at_the_end_token(folder):
+    whole = [x.tokens for x in models.generate(models.load(folder), PROMPTS, new_tokens=12)]
+    end = whole[0][3]
+    (folder / "config.json").write_text(json.dumps(CONFIG | {"eos_token_id": end}))
+    cut = [tokens[: tokens.index(end) + 1] if end in tokens else tokens for tokens in whole]
+    got = [x.tokens for x in models.generate(models.load(folder), PROMPTS, new_tokens=12)]
+    assert got == cut != whole
+
+
+def test_samples_follow_the_temperature_and_not_the_batch(folder, float64_log_probs):
+    model, prompts = models.load(folder), [PROMPTS[2]] * 1500
+
+    def sampled(seed, count, **sizes):
+        options = {"new_tokens": 2, "temperature": 0.5, "key": jax.random.key(seed)}
+        return models.generate(model, prompts[:count], **options, **sizes)
+
+    every = sampled(1, 1500, batch_size=100)
+    want = float64_log_probs(prompts[0], [0])[0]
+    shares = np.bincount([x.tokens[0] for x in every], minlength=11) / 1500
+    np.testing.assert_allclose(shares, np.exp(2 * want) / np.exp(2 * want).sum(), atol=0.04)
+    np.testing.assert_allclose([x.log_probs[0] - want[x.tokens[0]] for x in every], 0, atol=1e-5)
+    first, again, other = ([x.tokens for x in y] for y in (every[:9], sampled(1, 9), sampled(2, 9)))
+    assert first == again != other
+
+
+@pytest.mark.optimized
+def test_a_step_copies_neither_weights_nor_cache(folder):
+    model = models.load(folder, weights="w4a8")
+    cache = generation._empty_cache(model, 512)
+    step = generation._step.lower(model, cache, None, None, *generation._pack([], [], 1, (1, 4)))
+    usage = step.compile().memory_analysis()
+    assert usage.alias_size_in_bytes == 2 * cache[0].nbytes
+    assert usage.temp_size_in_bytes < cache[0].nbytes / 20
+
+
+def test_bad_arguments(folder):
+    model = models.load(folder)
+    assert models.generate(model, [], new_tokens=1) == []
+    for name, prompts, options in (
+        (r"prompts\[1\]", [[1], []], {}),
+        (r"prompts\[0\]", [1, 2], {}),
+        (r"prompts\[0\]", ["the cat"], {}),
+        (r"prompts\[0\]", [[11]], {}),
+        (r"prompts\[0\]", [[1] * 60], {}),
+        ("new_tokens", [[1]], {"new_tokens": 0}),
+        ("temperature", [[1]], {"temperature": -1}),
+        ("key", [[1]], {"temperature": 1, "key": 7}),
+        ("batch_size", [[1]], {"batch_size": 0}),
+    ):
+        with refused(name):
+            models.generate(model, prompts, **{"new_tokens": 5} | options)
+    with refused("key", 161001):
+        models.generate(model, [[1]], new_tokens=1, temperature=1)
