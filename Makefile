@@ -6,7 +6,7 @@ JAX ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo 'jax[cuda13]' || echo jax)
 
 .PHONY: demo test test-extended test-oldest test-peers test-compiled test-lowered test-all
 .PHONY: test-newest with-libtpu lint docs notebooks ci-environments constraints clean
-.PHONY: bench bench-static compare-transformers compare-llama
+.PHONY: bench bench-static compare-transformers compare-peft compare-llama
 .DEFAULT_GOAL := demo
 
 PYTEST = -m pytest -q -n auto --maxprocesses 8 --dist loadfile
@@ -72,6 +72,9 @@ bench-static: .venvs/gpu-compiler/ready
 
 compare-transformers: .venvs/demo/ready .venvs/peers/ready
 	@.venvs/demo/bin/python -m benchmarks.pretrained $(PEERS) $(ARGS)
+
+compare-peft: .venvs/demo/ready .venvs/peers/ready
+	@.venvs/demo/bin/python -m benchmarks.tuning $(PEERS) $(ARGS)
 
 compare-llama: .venvs/demo/ready .venvs/llama/ready
 	@.venvs/demo/bin/python -m benchmarks.generation --llama .venvs/llama/bin/python $(ARGS)

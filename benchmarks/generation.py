@@ -10,12 +10,10 @@ import sys
 import tempfile
 import time
 
-import jax.numpy as jnp
-
 from benchmarks import peers, timing
-from jaxaclnn.demo import EXAMPLE, checkpoint, serve, text
-from jaxaclnn.demo.generate import Engine, Request, Sizes, generate
-from jaxaclnn.demo.model import Config, Params
+from jaxaclnn import models
+from jaxaclnn.demo import EXAMPLE, text
+from jaxaclnn.models import checkpoint, generation
 
 PROMPT_TOKENS, STEPS, ROUNDS = 512, 32, 5
 
@@ -29,23 +27,23 @@ def first_token(model: str) -> dict:
     return json.loads(finished.stdout) | {"seconds": time.perf_counter() - start}
 
 
-def our_steps(params: Params, config: Config, texts: list[list[int]], prompt: int) -> peers.Ask:
-    """A function that gives the seconds of each step. The next token is always the text's own."""
+def our_steps(model: models.Model, texts: list[list[int]], prompt: int) -> list[float]:
+    """The seconds of each step. The next token is always the text's own."""
+    requests, seconds = (
+        generation.requests(model.config, [x[:prompt] for x in texts], STEPS + 1),
+        [],
+    )
+    for progress in generation.steps(model, requests):
+        seconds.append(progress.seconds)
+        for request, whole in zip(requests, texts, strict=True):
+            request.tokens[:] = whole[prompt:][: len(request.tokens)]
+    return seconds
 
-    def requests() -> list[Request]:
-        def following(rest: list[int]) -> peers.Ask:
-            return lambda logits: rest.pop(0) if rest else 0
 
-        return [Request(x[:prompt], STEPS + 1, following(x[prompt:])) for x in texts]
-
-    engine = Engine(params, config, Sizes.fitting(requests()), jnp.bfloat16, None)
-    return lambda: [step.seconds for step in generate(engine, requests(), frozenset())]
-
-
-def compare(params: Params, config: Config, tokens: list[int], count: int, ask: peers.Ask) -> None:
+def compare(model: models.Model, tokens: list[int], count: int, ask: peers.Ask) -> None:
     prompt = PROMPT_TOKENS // count
     texts = [tokens[i * (prompt + STEPS) :][: prompt + STEPS] for i in range(count)]
-    entrants = {"ours": our_steps(params, config, texts, prompt)}
+    entrants = {"ours": functools.partial(our_steps, model, texts, prompt)}
     for flash in (False, True):
         entrants[flash] = functools.partial(ask, "steps", texts=texts, prompt=prompt, flash=flash)
     runs = [{name: run() for name, run in entrants.items()} for _ in range(1 + ROUNDS)][1:]
@@ -71,17 +69,24 @@ def main() -> None:
     options = parser.parse_args()
 
     found = checkpoint.find(options.model)
-    tokens = checkpoint.tokenizer(found).encode("\n\n".join(text.python_docs()[1]))
-    params = serve.quantize(checkpoint.load(found))
+    tokens = models.load_tokenizer(options.model).encode("\n\n".join(text.python_docs()[1]))
+    model = models.load(options.model, weights="w4a8")
+    model = dataclasses.replace(
+        model, config=dataclasses.replace(model.config, end_tokens=frozenset())
+    )
     with tempfile.TemporaryDirectory() as folder:
-        path, config = f"{folder}/model.gguf", dataclasses.asdict(found.config)
+        path, config = (
+            f"{folder}/model.gguf",
+            json.loads((found.folder / "config.json").read_bytes()),
+        )
+        config |= config.get("rope_parameters") or {}
         with peers.process("llama", options.llama) as ask:  # apart, to keep its memory out
             ask("convert", folder=str(found.folder), config=config, path=path)
         with peers.process("llama", options.llama) as ask:
             ask("load", path=path)
             timing.heading(f"{options.model} against llama.cpp\n{timing.machine()}")
             for count in (1, 8):
-                compare(params, found.config, tokens, count, ask)
+                compare(model, tokens, count, ask)
             theirs = ask("facts")
     ours = first_token(options.model)
     timing.slowdown("the first token, over 30 s", ours["seconds"], 30, most=1)

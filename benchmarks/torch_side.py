@@ -1,6 +1,7 @@
 """The torch peers. Reads one JSON request a line and answers each; imports nothing of ours."""
 
 import functools
+import itertools
 import json
 import math
 import resource
@@ -104,14 +105,52 @@ def perplexity(model: str, paragraphs: list[str], batch_sizes: list[int]) -> dic
                     row, targets, ignore_index=-1, reduction="sum"
                 ).item()
         speeds.append(total / (time.perf_counter() - start))
-    unit = 1 if sys.platform == "darwin" else 1024
     return {
         "version": transformers.__version__,
         "predicted_tokens": total - len(sequences),
         "perplexity": math.exp(loss / (total - len(sequences))),
         "tokens_per_second": speeds,
-        "peak_memory_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit,
+        "peak_memory_bytes": peak_memory(),
     }
+
+
+def tuning_step(tokens: list[int], offsets: list[int], **setup: Any) -> float:
+    """transformers with PEFT, on one packed batch."""
+    network, optimizer = _tuned(**setup)
+    ids = torch.tensor(tokens)[None]
+    positions = torch.cat([torch.arange(b - a) for a, b in itertools.pairwise(offsets)])[None]
+
+    def step() -> None:
+        labels = ids.masked_fill(positions == 0, -100)
+        network(ids, position_ids=positions, labels=labels, use_cache=False).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return _seconds(step)
+
+
+@functools.lru_cache(1)
+def _tuned(model: str, dtype: str, rank: int, experts: str, remat: bool) -> tuple[Any, Any]:
+    import peft
+    import transformers
+
+    network = transformers.AutoModelForCausalLM.from_pretrained(
+        model, dtype=getattr(torch, dtype), experts_implementation=experts
+    )
+    if remat:
+        network.gradient_checkpointing_enable({"use_reentrant": False})
+    config = peft.LoraConfig(
+        r=rank,
+        target_modules=[f"{x}_proj" for x in "qkvo"],
+        target_parameters=["experts.gate_up_proj", "experts.down_proj"],
+    )
+    network = peft.get_peft_model(network, config).train()
+    return network, torch.optim.Adam([x for x in network.parameters() if x.requires_grad], 1e-4)
+
+
+def peak_memory() -> int:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def _seconds(run: Callable[[], Any]) -> float:

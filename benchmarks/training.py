@@ -4,18 +4,18 @@ import numpy as np
 
 from benchmarks import timing
 from benchmarks.peers import Ask
-from jaxaclnn.demo import STEPS, batches, run, serve, text, train
+from jaxaclnn.demo import STEPS, batches, run, serve, text, tiny, train
 
 SEEDS = 4
 
 
 def main(ask: Ask | None) -> None:
-    training, held_out = (list(map(text.byte_tokens, part)) for part in text.python_docs())
-    scored, config = batches.for_serving(held_out, run.BATCH_TOKENS), train.TINY
+    training, held_out = (list(map(text.Bytes().encode, part)) for part in text.python_docs())
+    scored = batches.for_serving(held_out, run.BATCH_TOKENS)
 
     def final_loss(seed: int, mxfp8: bool) -> float:
-        params, _ = train.train(train.initial_params(config, seed), training, config, STEPS, mxfp8)
-        return serve.on_one_device(params, scored, config, "scoring").losses.mean()
+        model, _ = train.train(tiny.model(seed=seed), training, STEPS, mxfp8)
+        return serve.scored(model, None, scored, "in float32").losses.mean()
 
     # Any rounding sends a run down another path, so one pair of runs would compare noise.
     losses = np.array(

@@ -20,7 +20,7 @@ PACKAGE = ROOT / "jaxaclnn"
 OPERATORS = ("attention", "moe", "mx", "exchange")
 # A package may import from the levels before its own. `errors` comes before them all.
 LEVELS = [("core",), ("dispatch",), ("ffi", "pallas", "vendor"), ("ascend",), OPERATORS]
-LEVELS += [("layers",), ("aclnn",), ("precompile",), ("demo", "selfcheck")]
+LEVELS += [("layers",), ("aclnn",), ("precompile", "models"), ("demo", "selfcheck")]
 LEVEL = {name: level for level, names in enumerate(LEVELS) for name in names}
 
 
@@ -118,7 +118,7 @@ def test_importing_starts_no_back_end_and_loads_no_extra():
     program = """
 import sys, jax, jaxaclnn
 jax.config.update("jax_num_cpu_devices", 3)  # raises once a back end has started
-assert not {"jaxaclnn.demo", "optax", "tqdm", "tokenizers"} & set(sys.modules)
+assert not {"jaxaclnn.demo", "jaxaclnn.models", "optax", "tqdm", "tokenizers"} & set(sys.modules)
 assert "jax.experimental.pallas.mosaic_gpu" not in sys.modules
 """
     subprocess.run([sys.executable, "-W", "error", "-c", program], check=True, cwd=ROOT)

@@ -122,7 +122,7 @@ def _parser() -> argparse.ArgumentParser:
         "--text",
         metavar="FILE",
         type=Path,
-        help="score this UTF-8 file, or tune on it, each paragraph by itself (default: Python docs)",
+        help="score this UTF-8 file or tune on it, each paragraph by itself (default: Python docs)",
     )
     job.add_argument(
         "--prompt",

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 import jaxaclnn
+from jaxaclnn.core.numerics import reduce_in_order
 from jaxaclnn.core.transforms import forbid_gradient
 from jaxaclnn.models import placement, rotary
 from jaxaclnn.models.adapters import Adapter, Adapters
@@ -254,8 +255,8 @@ def _takes_int8(model: Model, *matrices: Any) -> bool:
 def _normalized(x: jax.Array, gain: Any, epsilon: float) -> jax.Array:
     """RMSNorm, over each run of as many features as `gain` has."""
     runs = x.reshape(-1, len(gain))
-    normal = runs * lax.rsqrt(jnp.mean(runs**2, 1, keepdims=True) + epsilon)
-    return (normal * gain[None]).reshape(x.shape)
+    mean = reduce_in_order(jnp.add, runs**2)[:, None] / len(gain)
+    return (runs * lax.rsqrt(mean + epsilon) * gain[None]).reshape(x.shape)
 
 
 def _rotated(context: _Context, x: jax.Array) -> jax.Array:

@@ -12,6 +12,7 @@ import jaxaclnn
 from jaxaclnn.attention import checks
 from jaxaclnn.core import arguments, sharding
 from jaxaclnn.core.arguments import ArrayInput
+from jaxaclnn.core.numerics import reduce_in_order
 from jaxaclnn.errors import require
 from jaxaclnn.models import decoder, placement
 from jaxaclnn.models.adapters import Adapters, checked
@@ -50,7 +51,8 @@ def log_probs(
 def of_tokens(scores: jax.Array, tokens: jax.Array) -> jax.Array:
     """The log-probability of one token in each row of logits."""
     chosen = jnp.take_along_axis(scores, tokens[:, None], 1, mode="clip")[:, 0]
-    return chosen - jax.nn.logsumexp(scores, 1)
+    top = reduce_in_order(jnp.maximum, lax.stop_gradient(scores))
+    return chosen - top - jnp.log(reduce_in_order(jnp.add, jnp.exp(scores - top[:, None])))
 
 
 def _checked(model: Model, adapters: Any, tokens: Any, cu_seqlens: Any) -> tuple[Any, ...]:

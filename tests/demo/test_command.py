@@ -34,7 +34,7 @@ def test_training_run():
     assert finished.returncode == 0, finished.stderr
     results = json.loads(finished.stdout)
     assert "training: 100%" in finished.stderr
-    _, counts = np.unique(text.byte_tokens("".join(text.python_docs()[1])), return_counts=True)
+    _, counts = np.unique(text.Bytes().encode("".join(text.python_docs()[1])), return_counts=True)
     best_without_context = -(counts * np.log(counts / counts.sum())).sum() / counts.sum()
     assert results["loss"]["after"] < best_without_context < results["loss"]["before"]
     assert 0 < abs(results["perplexity"]["w4a8"] / results["perplexity"]["float32"] - 1) < 0.05
@@ -98,7 +98,8 @@ def one_file(folder, tensors):
 )
 def test_bad_tensors(folder, tensors, dtype, entry, advice, capsys):
     tensors["lm_head.weight"] = np.full((11, 32), entry, dtype)
-    assert_one_line(one_file(folder, tensors), *capsys.readouterr(), advice)
+    status, (out, err) = one_file(folder, tensors), capsys.readouterr()
+    assert_one_line(status, out, err.splitlines(True)[-1], advice)
 
 
 def test_finite_weights_whose_results_are_not(folder, tensors, capsys):
@@ -113,7 +114,7 @@ def test_weights_beyond_memory(folder, tensors, capsys, monkeypatch):
 
 
 def test_an_allocation_that_fails(folder, tensors, capsys, monkeypatch):
-    monkeypatch.setattr(serve, "on_one_device", lambda *_: jnp.zeros(2**50).block_until_ready())
+    monkeypatch.setattr(serve, "scored", lambda *_: jnp.zeros(2**50).block_until_ready())
     status, (out, err) = one_file(folder, tensors), capsys.readouterr()
     assert_one_line(status, out, err.splitlines(True)[-1], "out of memory")
 

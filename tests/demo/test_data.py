@@ -37,10 +37,17 @@ def test_serving_keeps_sequences_whole(rng):
     assert len({(len(batch.tokens), len(batch.offsets)) for batch in packed}) == 1
 
 
-def test_targets_and_positions_stay_inside_a_sequence():
+@pytest.mark.parametrize("count", [2, 3, 50])
+def test_some_of_any_text_is_held_out(count):
+    training, held_out = text.with_held_out([f"paragraph {n:02}" for n in range(count)] * 2)
+    assert len(held_out) == -(-count // 10) and len({*training, *held_out}) == count
+    assert len(training) + len(held_out) == count
+
+
+def test_predictions_stay_inside_a_sequence():
     batch = batches.pack([[5, 6, 7], [8, 9]], rows=6, slots=3)
-    assert batch.targets.tolist() == [6, 7, -1, 9, -1, -1]
-    assert batch.positions.tolist() == [0, 1, 2, 0, 1, 0]
+    assert batch.predicts.tolist() == [True, True, False, True, False, False]
+    assert batches.predictions(batch.offsets) == 3
     assert batch.offsets.tolist() == [0, 3, 5, 5]
 
 

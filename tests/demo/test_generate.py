@@ -7,9 +7,10 @@ import sys
 
 import pytest
 
-from jaxaclnn.demo import complete, generate, text
+from jaxaclnn.demo import complete, text
 from jaxaclnn.demo.__main__ import main
 from tests.models.conftest import CONFIG, WORDS
+from jaxaclnn.models.generation import Request
 from tests.demo.test_command import assert_one_line, command
 
 pytestmark = pytest.mark.extended
@@ -43,14 +44,7 @@ def greedy(float64_logits):
     return run
 
 
-@pytest.fixture
-def cramped(monkeypatch):
-    """So that prompts are cut, requests wait, and pages are used again."""
-    for name, value in (("PAGE_SIZE", 3), ("MOST_SLOTS", 2), ("MOST_ROWS", 5)):
-        monkeypatch.setattr(generate, name, value)
-
-
-def test_greedy_tokens_are_those_of_float64(completions, greedy, cramped):
+def test_greedy_tokens_are_those_of_float64(completions, greedy):
     want = [greedy(prompt, 12) for prompt in PROMPTS]
     assert len({token for tokens in want for token in tokens}) > 3
     assert completions("--weights", "float32", "--new-tokens", "12") == want
@@ -62,12 +56,18 @@ def test_split_gives_one_devices_tokens(completions, weights):
     assert completions(*options, "--split") == completions(*options)
 
 
-def test_it_stops_at_the_end_token(folder, completions, greedy):
-    want = [greedy(prompt, 12) for prompt in PROMPTS]
-    end = want[0][3]
+def test_the_end_token_is_in_the_tokens_and_not_in_the_text(folder, greedy, capsys):
+    (end,) = greedy("cat", 1)
     (folder / "config.json").write_text(json.dumps(CONFIG | {"eos_token_id": end}))
-    cut = [tokens[: tokens.index(end) + 1] if end in tokens else tokens for tokens in want]
-    assert completions("--weights", "float32", "--new-tokens", "12") == cut != want
+    assert main(arguments(folder, "--weights", "float32", "--json", prompts=["cat"])) == 0
+    assert json.loads(capsys.readouterr().out)["completions"] == [{"tokens": [end], "text": ""}]
+
+
+def test_a_chat_shows_only_the_answer(folder, greedy, capsys):
+    (folder / "chat_template.jinja").write_text("the {{ messages[0].content }} sat")
+    options = "--weights", "float32", "--chat", "--new-tokens", "5"
+    assert main(arguments(folder, *options, prompts=["cat"])) == 0
+    assert capsys.readouterr().out.split() == [WORDS[i] for i in greedy("the cat sat", 5)]
 
 
 def test_sampling_depends_on_the_seed_and_not_on_the_batch(completions):
@@ -95,10 +95,13 @@ def test_a_terminal_that_lacks_a_character(monkeypatch):
 
 
 def test_text_streams_in_whole_characters():
-    request = generate.Request([65], 9, None)
-    printer, shown = complete._Printer(["A"], [request], text.BYTES), []
+    request = Request(0, [65], 9)
+    printer, shown = (
+        complete._Printer(["A"], [request], lambda x: text.Bytes().decode(x.tokens)),
+        [],
+    )
     for token in "éa".encode():
-        request.new.append(token)
+        request.tokens.append(token)
         shown.append(printer.fresh_text())
     assert shown == ["A", "é", "a"]
 
@@ -114,14 +117,22 @@ def test_a_bad_prompt(folder, prompt, advice, capsys):
 
 
 def test_a_cache_beyond_memory(folder, capsys, monkeypatch):
-    monkeypatch.setattr(os, "sysconf", lambda name: 64)
-    status = main(arguments(folder, "--new-tokens", "5"))
-    assert_one_line(status, *capsys.readouterr(), "shorter prompts")
+    (folder / "config.json").write_text(json.dumps(CONFIG | {"max_position_embeddings": 10**6}))
+    monkeypatch.setattr(os, "sysconf", lambda name: 1024)
+    status, (out, err) = main(arguments(folder, "--new-tokens", "90000")), capsys.readouterr()
+    assert_one_line(status, out, err.splitlines(True)[-1], "shorter prompts")
 
 
 @pytest.mark.parametrize(
     "words",
-    [["--split"], ["--prompt", "a", "--text", "b"], ["--prompt", "a", "--temperature", "nan"]],
+    [
+        ["--split"],
+        ["--prompt", "a", "--text", "b"],
+        ["--prompt", "a", "--temperature", "nan"],
+        ["--tune", "a"],
+        ["--model", "a", "--steps", "2"],
+        ["--model", "a", "--tune", "b", "--weights", "w4a8"],
+    ],
 )
 def test_options_that_do_not_go_together(words, capsys):
     with pytest.raises(SystemExit, match="2"):

@@ -31,7 +31,9 @@ def drawn(model, rng):
     return draw
 
 
-def test_fresh_ones_change_nothing_and_others_are_as_if_merged(model, drawn, tensors, float64_logits):
+def test_fresh_ones_change_nothing_and_others_are_as_if_merged(
+    model, drawn, tensors, float64_logits
+):
     fresh = models.init_adapters(model, jax.random.key(0), rank=2)
     assert_close(models.logits(model, *BATCH, adapters=fresh), float64_logits(BATCH[0]))
     ((own,),) = adapters = drawn()

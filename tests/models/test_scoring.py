@@ -32,7 +32,9 @@ def wanted_logits(float64_logits, tokens):
 def test_logits_and_log_probs(folder, tokens, float64_logits):
     model, want = models.load(folder), wanted_logits(float64_logits, tokens)
     assert_close(models.logits(model, tokens, OFFSETS), want)
-    chosen = (want - np.log(np.exp(want).sum(1, keepdims=True)))[range(18), np.roll(tokens, -1) % 11]
+    chosen = (want - np.log(np.exp(want).sum(1, keepdims=True)))[
+        range(18), np.roll(tokens, -1) % 11
+    ]
     chosen[[8, 9, 15, 16, 17]] = 0
     assert_close(jax.jit(models.log_probs)(model, tokens, np.array(OFFSETS)), chosen)
     with jax.enable_x64(True):
@@ -59,7 +61,7 @@ def test_the_gradient_by_every_weight_is_the_slope(folder, tokens, rng):
         return models.log_probs(moved, tokens, OFFSETS).sum()
 
     slope = (total(1e-3) - total(-1e-3)) / 2e-3
-    assert jax.grad(total)(0.0) == pytest.approx(slope, rel=0.01)
+    assert_close(jax.grad(total)(0.0), slope, 0.01)
 
 
 def test_w4a8_has_no_gradient(folder, tokens):
@@ -70,7 +72,9 @@ def test_w4a8_has_no_gradient(folder, tokens):
 
 
 @pytest.mark.optimized
-@pytest.mark.parametrize(("weights", "dtype"), [("float32", "f4"), ("w4a8", "f4"), ("w4a16", "bfloat16")])
+@pytest.mark.parametrize(
+    ("weights", "dtype"), [("float32", "f4"), ("w4a8", "f4"), ("w4a16", "bfloat16")]
+)
 def test_a_token_keeps_its_bits_whatever_follows_or_surrounds_it(weights, dtype, rng):
     wide = {"hidden_size": 1000, "vocabulary": 5003}
     model = tiny.rounded(tiny.model(dataclasses.replace(tiny.CONFIG, **wide)), weights)
@@ -80,7 +84,9 @@ def test_a_token_keeps_its_bits_whatever_follows_or_surrounds_it(weights, dtype,
     own, others = rng.integers(0, 5003, 203), rng.integers(0, 5003, 500)
     want = models.log_probs(model, own, [0, 203])[:-1]
     for length in (2, 37):
-        assert_same_bits(models.log_probs(model, own[:length], [0, length])[:-1], want[: length - 1])
+        assert_same_bits(
+            models.log_probs(model, own[:length], [0, length])[:-1], want[: length - 1]
+        )
     among = np.concatenate([others[:77], own, others[77:]])
     assert_same_bits(models.log_probs(model, among, [0, 5, 77, 330, 690])[77:279], want)
 

@@ -36,7 +36,8 @@ def test_a_template_in_its_own_file_comes_first(folder, encoding, newline):
 
 
 @pytest.mark.parametrize(
-    "stored", [TEMPLATE, [{"name": "rag", "template": ""}, {"name": "default", "template": TEMPLATE}]]
+    "stored",
+    [TEMPLATE, [{"name": "rag", "template": ""}, {"name": "default", "template": TEMPLATE}]],
 )
 def test_a_template_among_the_settings(folder, stored):
     settings = {"bos_token": "<s>", "chat_template": stored}

@@ -27,7 +27,7 @@ from jaxaclnn.dispatch.trials.trial import Trial, Verdict
 
 _ENDED = Verdict("an earlier process ended or hung in the middle of it")
 _POLL_SECONDS = 0.05
-_WITHOUT_KERNELS = frozenset({"__pycache__", "aclnn", "demo", "exchange", "selfcheck"})
+_WITHOUT_KERNELS = frozenset({"__pycache__", "aclnn", "demo", "exchange", "models", "selfcheck"})
 _known: dict[str, tuple[Trial, Verdict]] = {}
 _one_at_a_time = threading.Lock()  # so that a crash is laid on one kernel
 
