@@ -60,6 +60,16 @@ class Stairs {
     }
   }
 
+  // Calls `body(keys, vectors)` for each run of vectors that have the same keys, with all of those.
+  template <class Body>
+  void ForEachRun(Span vectors, Body body) const {
+    for (int64_t first = vectors.start, v = first; first < vectors.stop; first = v) {
+      const Span keys = keys_[first];
+      while (v < vectors.stop && keys_[v].start == keys.start && keys_[v].stop == keys.stop) v++;
+      if (!keys.empty()) body(keys, Span{first, v});
+    }
+  }
+
  private:
   Buffer<Span> keys_;
 };

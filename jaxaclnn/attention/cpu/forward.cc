@@ -91,7 +91,8 @@ class ForwardWorker {
       for (int64_t vector = first; vector < strip.stop; vector++) {
         if (!stairs_[vector].empty()) Softmax(vector, (vector - first) * kLanes, block.start);
       }
-      stairs_.ForEachStep(strip, [&](Span keys, Span vectors) {
+      // One sum for a row and a block: steps would cut it at other rows' edges, and round it so.
+      stairs_.ForEachRun(strip, [&](Span keys, Span vectors) {
         int64_t top = keys.start - block.start, left = (vectors.start - first) * kLanes;
         Span rows = rows_.Of(vectors);
         Multiply({weights_.Down(top, left), block_.values.Down(top, 0), rows.size(), problem_.width,
