@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
+from jaxaclnn.core import sharding
 from jaxaclnn.core.transforms import full, vary, varying_axes
 
 _TINY_MATRICES = 128  # entries; below 100, XLA on a GPU rounds each product to its operands' type
@@ -41,6 +42,29 @@ def integer_dot(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
 
     plain = functools.partial(jnp.dot, preferred_element_type=jnp.int32)
     return lax.platform_dependent(lhs, rhs, cuda=in_bfloat16, default=plain)
+
+
+@jax.jit(static_argnums=0)
+def reduce_in_order(operation: jnp.ufunc, x: jax.Array) -> jax.Array:
+    """`operation.reduce(x, 1)`, with the same bits on a CPU for any number of rows.
+
+    There XLA hands large reductions to a library, which sums in another order. Even a maximum takes
+    the operations around it along, and that library has another `exp`.
+    """
+
+    def by_halves(x: jax.Array) -> jax.Array:
+        # This keeps products from being fused into the sums at some sizes. jax 0.10 drops barriers.
+        x = jnp.where(jnp.isnan(x), jnp.nan, x)
+        while x.shape[1] > 1:
+            half = x.shape[1] // 2
+            first, second, odd = lax.split(x, (half, half, x.shape[1] % 2), 1)
+            x = jnp.concatenate([operation(first, second), odd], 1)
+        return x.squeeze(1)
+
+    plain = functools.partial(operation.reduce, axis=1)
+    if x.shape[1] == 0 or sharding.spec_of(x)[1]:
+        return plain(x)
+    return lax.platform_dependent(x, cpu=by_halves, default=plain)
 
 
 def operand_type(dtype: DTypeLike) -> DTypeLike:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxaclnn.core import sharding
-from jaxaclnn.core.numerics import offsets_of, operand_type, segment_of_rows
+from jaxaclnn.core.numerics import offsets_of, operand_type, reduce_in_order, segment_of_rows
 from jaxaclnn.core.transforms import STATIC
 from jaxaclnn.errors import require
 from jaxaclnn.layers import fused
@@ -78,7 +78,7 @@ def with_down_bias(
         return out
     named = (ids >= 0) & (ids < experts.size)
     rows = sharding.unmerged(bias_rows(experts.down_bias, sharding.merged(ids, 2)), ids, 2)
-    return out + (jnp.where(named, weights, 0)[..., None] * rows).sum(1)
+    return out + reduce_in_order(jnp.add, jnp.where(named, weights, 0)[..., None] * rows)
 
 
 @dataclass(frozen=True)
