@@ -26,6 +26,7 @@ CALLS = {  # each function's arrays, their specs, and its static arguments
     "positions_to_offsets": ([np.int32([0, 1, 0, -1])], ROWS, {"num_sequences": 3}),
     "pack": ([TOKENS.reshape(4, 4, 4), LENGTHS], [P("data", None, "model"), ROWS], {}),
     "unpack": ([TOKENS, OFFSETS], [BOTH, ROWS], {"max_length": 3}),
+    "choose_experts": ([TOKENS % 5], BOTH, {"k": 3, "groups": 4, "top_groups": 2}),
     "route": ([IDS, TOKENS[:4, :2]], ROWS, {"num_experts": 3}),
     "gather_rows": ([TOKENS, np.int32([7, 0, 7, -1])], [BOTH, ROWS], {}),
     "combine_slots": ([TOKENS.reshape(4, 2, 8), IDS >= 0], [P("data", None, "model"), ROWS], {}),
