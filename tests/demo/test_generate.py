@@ -9,9 +9,9 @@ import pytest
 
 from jaxaclnn.demo import complete, text
 from jaxaclnn.demo.__main__ import main
-from tests.models.conftest import CONFIG, WORDS
 from jaxaclnn.models.generation import Request
 from tests.demo.test_command import assert_one_line, command
+from tests.models.conftest import CONFIG, WORDS
 
 pytestmark = pytest.mark.extended
 
