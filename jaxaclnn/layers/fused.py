@@ -20,7 +20,8 @@ from jaxaclnn.moe import backends
 from jaxaclnn.moe.ampere import backend as ampere
 from jaxaclnn.moe.gpu.geometry import quantizes_rows_of
 from jaxaclnn.moe.hopper import backend as hopper
-from jaxaclnn.moe.low_rank import Weights, base_of
+from jaxaclnn.moe.low_rank import Weights, base_of, matrices_of
+from jaxaclnn.moe.one_layer import CheckedLayer, fields_of
 from jaxaclnn.moe.packed import Packed
 from jaxaclnn.moe.problem import Combine, Problem
 from jaxaclnn.moe.quantizers import FLOAT_ACTIVATIONS
@@ -84,7 +85,7 @@ def plan_for(
     request = backends.request("grouped_matmul", implementation).pinned(layer)
     if not (
         backends.may_get_gpu_kernels(request)
-        and all(isinstance(x, Packed) and x.has_integers for x in (up, down))
+        and all(isinstance(x, Packed) and x.has_integers for x in map(matrices_of, (up, down)))
         and _layout_of(up) == _layout_of(layer.ups[-1])  # they share their rows and their tiles
         and all(isinstance(size, int) and size for size in (m, *up.shape, *down.shape))
         and up.shape[2] * len(layer.ups) == 2 * down.shape[1]
@@ -109,8 +110,8 @@ def plan_for(
 
 
 def _layout_of(weights: Any) -> Any:
-    parts, tree = jax.tree.flatten(weights)
-    return tree, [part.shape for part in parts]
+    parts, tree = jax.tree.flatten(matrices_of(weights))
+    return tree, [part.shape[-3:] for part in parts]
 
 
 def _matmuls_of(layer: Layer) -> tuple[Problem, Problem]:
@@ -120,10 +121,15 @@ def _matmuls_of(layer: Layer) -> tuple[Problem, Problem]:
     index: Any = ShapeDtypeStruct((m,), jnp.int32)
     factors: Any = ShapeDtypeStruct((m,), jnp.float32)
     combine = Combine(index, factors, len(layer.x))
-    return (
-        Problem(rows_for(up, m), up, offsets, factors),
-        Problem(rows_for(layer.down, m), layer.down, offsets, factors, combine),
-    )
+
+    def problem(weights: Any, combine: Combine | None) -> Problem:
+        is_stacked = isinstance(weights, CheckedLayer)
+        own = jax.eval_shape(fields_of, weights) if is_stacked else fields_of(weights)
+        return Problem(
+            rows_for(weights, m), offsets=offsets, x_scale=factors, combine=combine, **own
+        )
+
+    return problem(up, None), problem(layer.down, combine)
 
 
 def rows_for(weights: Weights, m: int) -> Any:

@@ -20,7 +20,8 @@ from jaxaclnn.moe.gpu.combine import Terms
 from jaxaclnn.moe.gpu.geometry import Geometry
 from jaxaclnn.moe.gpu.passes import Family
 from jaxaclnn.moe.gpu.products import Product
-from jaxaclnn.moe.low_rank import LowRank, base_of, with_adapter
+from jaxaclnn.moe.low_rank import LowRank, Weights, base_of, with_adapter
+from jaxaclnn.moe.one_layer import fields_of
 from jaxaclnn.moe.problem import Combine, Problem
 
 _MOST_COMPARED = 1024  # choices; more are sorted
@@ -40,9 +41,12 @@ def routed(
     offsets = (experts.reshape(1, m) < every[:, None]).sum(1, dtype=jnp.int32)
     places = rows_of_choices(experts.ravel()).reshape(ids.shape)
 
+    def problem_of(matrices: Weights) -> Problem:
+        return Problem(rows_for(matrices, m), offsets=offsets, **fields_of(base_of(matrices)))
+
     def product(problem: Problem, geometry: Geometry, *rows: jax.Array) -> Product:
         arrays = operands.with_rows(problem, geometry, *rows)
-        return family.quantized(arrays, geometry, offsets, m)
+        return family.quantized(arrays, geometry, offsets, m).in_stack(problem.first_expert)
 
     def adapted(
         out: jax.Array,
@@ -59,7 +63,7 @@ def routed(
         own = with_adapter(adapters, dataclasses.replace(matrices, a=a), problem, own)
         return out.at[: problem.rows, :n].set(own)
 
-    problems = [Problem(rows_for(up, m), base_of(up), offsets) for up in ups]
+    problems = list(map(problem_of, ups))
     geometry = Geometry.of(problems[0], tiles.up)
     shape = operands.padded_shape(geometry, m)
     rows, scales, row_weights = quantizer.spread(x, places, weights, shape, interpret)
@@ -69,7 +73,7 @@ def routed(
         for out, up in zip(products, ups, strict=True)
     ]
 
-    problem = Problem(rows_for(down, m), base_of(down), offsets)
+    problem = problem_of(down)
     geometry = Geometry.of(problem, tiles.down)
     shape = operands.padded_shape(geometry, m)
     hidden = quantizer.gated(products, down.shape[1], row_weights, offsets, shape, interpret)

@@ -67,9 +67,8 @@ class LowRank(KnownToFlax):
         return floats + contract("...kr,...rn->...kn", *_factors("LowRank", self, floats.shape))
 
 
-Weights: TypeAlias = (
-    LowRank | CheckedLayer | Packed | jax.Array
-)  # checked, as is a `LowRank`'s base
+# Checked, as is a `LowRank`'s base.
+Weights: TypeAlias = LowRank | CheckedLayer | Packed | jax.Array
 
 
 def checked(name: str, weights: Any) -> Weights:

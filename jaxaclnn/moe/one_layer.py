@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxaclnn.core import arguments, sharding
 from jaxaclnn.core.arguments import ArrayInput
 from jaxaclnn.core.export import serializable
+from jaxaclnn.errors import require
 from jaxaclnn.moe import weights as stored
 from jaxaclnn.moe.packed import Packed
 
@@ -61,6 +62,12 @@ def checked(name: str, weights: Any) -> CheckedLayer | Packed | jax.Array:
     if not isinstance(weights, OneLayer):
         return stored.checked(name, weights)
     stack = stored.checked(f"{name}.stack", weights.stack, stacked=True)
+    for part in jax.tree.leaves(stack):
+        spec = sharding.spec_of(part)
+        expected = "the axis of layers to be whole, or each call would gather all of them"
+        require(
+            sharding.shards(part, spec[0]) == 1, f"{name}.stack", f"the sharding {spec}", expected
+        )
     number = arguments.layer_number(f"{name}.number", weights.number, stack.shape[0])
     return CheckedLayer(stack, jnp.asarray(number))
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 
+from jaxaclnn.core.numerics import padded_to
 from jaxaclnn.core.ragged import read_block
 from jaxaclnn.core.transforms import STATIC
 from jaxaclnn.moe.packed import Packed
@@ -37,6 +38,7 @@ class Problem:
     # CANN's compensation term, float32 [e, n]. With it, the product is (x - 8) @ w + bias.
     bias: jax.Array | None = None
     # int32 []. With it, the weights hold several layers' experts, and ours are the e from this one.
+    # There is no bias then.
     first_expert: jax.Array | None = None
     # The weights are [e, n, k]. Quantized ones then have no factors, and x is floats.
     transposed: bool = field(default=False, metadata=STATIC)
@@ -56,17 +58,26 @@ class Problem:
 
     @property
     def experts(self) -> int:
-        return len(self.offsets) - 1
+        return self.weights.shape[0] if self.first_expert is None else len(self.offsets) - 1
 
     def without_other_layers(self) -> "Problem":
         """The same product, on a copy of its own experts if they lie in a stack."""
         if self.first_expert is None:
             return self
+        return replace(self, weights=jax.tree.map(self._own, self.weights), first_expert=None)
 
-        def own(part: jax.Array) -> jax.Array:
-            return read_block(part, (self.first_expert, 0, 0), (self.experts, *part.shape[1:]))
+    def padded(self, part: jax.Array, *units: int) -> jax.Array:
+        """`padded_to` for a part of the weights. If that makes a copy, it has no other layers."""
+        is_copied = any(
+            size % unit for size, unit in zip(part.shape[::-1], units[::-1], strict=False)
+        )
+        return padded_to(self._own(part) if is_copied else part, *units)
 
-        return replace(self, weights=jax.tree.map(own, self.weights), first_expert=None)
+    def _own(self, part: jax.Array) -> jax.Array:
+        if self.first_expert is None:
+            return part
+        corner = self.first_expert, *[0] * (part.ndim - 1)
+        return read_block(part, corner, (self.experts, *part.shape[1:]))
 
     @property
     def multiplies_integers(self) -> bool:

@@ -34,7 +34,7 @@ _SPREADS = {"int4": 4, "int8": 64, "e2m1": 3, "e4m3": 32}  # of the elements tha
 def shrunk_depth(weights: Packed, tile: int) -> int:
     """A k of whole scale groups, and of a short last one if there is that."""
     unit = tile if weights.groups == 1 else math.lcm(tile, weights.group_size)
-    return shrunk(weights.shape[1], unit)
+    return shrunk(weights.shape[-2], unit)
 
 
 def resized_weights(weights: Packed, experts: int, k: int, n: int) -> Packed:
@@ -51,7 +51,7 @@ def resized_weights(weights: Packed, experts: int, k: int, n: int) -> Packed:
 
 def draw_weights(rng: np.random.Generator, weights: Packed) -> Packed:
     """Of about 1 / sqrt(k), as a model's are."""
-    size, spread = weights.shape[1] ** -0.5, _SPREADS[weights.element]
+    size, spread = weights.shape[-2] ** -0.5, _SPREADS[weights.element]
     scale, factor = weights.scale, weights.factor
     if weights.has_integers:
         scale = random(rng, scale, size / spread)

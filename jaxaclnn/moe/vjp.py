@@ -143,12 +143,16 @@ def _backward(plan: Plan, residuals: Any, d_out: Any) -> tuple[Problem]:
 
 
 def _among_other_layers(problem: Problem, d_weights: jax.Array) -> jax.Array:
-    """By a scatter, which XLA folds into a loop's sum, so that no step touches the whole stack."""
+    """By a scatter, which XLA folds into a loop's sum, so that no step touches the whole stack.
+
+    It folds only in the stack's own shape, where this reshape cancels the one that merged it.
+    """
     if problem.first_expert is None:
         return d_weights
-    own = problem.first_expert + jnp.arange(problem.experts, dtype=jnp.int32)
-    zeros = full(problem.weights.shape, 0, d_weights.dtype, like=d_weights)
-    return zeros.at[own].add(d_weights, indices_are_sorted=True, unique_indices=True)
+    layers = problem.weights.shape[0] // problem.experts
+    zeros = full((layers, *d_weights.shape), 0, d_weights.dtype, like=d_weights)
+    stack = zeros.at[problem.first_expert // problem.experts].add(d_weights)
+    return stack.reshape(problem.weights.shape)
 
 
 _float_matmul = jax.custom_vjp(_forward, nondiff_argnums=(0,))

@@ -29,9 +29,7 @@ class Paging:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Write:
-    pages: (
-        jax.Array
-    )  # [pages, page size, Nkv, D], or a stack of such; XLA would copy a reshaped one
+    pages: jax.Array  # [pages, page size, Nkv, D], or a stack; XLA would copy a reshaped one
     rows: jax.Array  # [T, Nkv, D], of the same type
     slots: jax.Array  # int32 [T]: each row's place in the pool; one outside it is dropped
 

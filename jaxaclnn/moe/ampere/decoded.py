@@ -72,7 +72,8 @@ def _fill(
     geometry: DecodedGeometry, operands: Operands, tile: Tile, step: Any, slot: Any, copy: Copy
 ) -> None:
     def from_corner(array: Any, top: Any, left: Any) -> Window:
-        return Window(array.at[tile.expert], top, left, array.shape[1] - top, array.shape[2] - left)
+        matrix = array.at[tile.expert_in(array)]
+        return Window(matrix, top, left, array.shape[1] - top, array.shape[2] - left)
 
     block, groups = decoded.corners(geometry, step, tile.column_tile)
     copy("halfwords", slot, from_corner(operands.halfwords, *block))

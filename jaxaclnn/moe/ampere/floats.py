@@ -35,7 +35,7 @@ def laid_out(problem: Problem, tiles: Tiles) -> Product:
     assert isinstance(problem.weights, jax.Array)
     geometry, m = FloatGeometry(tiles, problem.transposed), len(problem.x)
     x, factors = gains.narrowed_rows(problem, geometry.tile_rows)
-    operands = _Operands(padded_to(x, _CHUNK), padded_to(problem.weights, _CHUNK), factors)
+    operands = _Operands(padded_to(x, _CHUNK), problem.padded(problem.weights, _CHUNK), factors)
     schedule = plan_tiles(problem.offsets, m, geometry.tile_rows, alignment=1)
     shape = m, problem.columns + -problem.columns % _CHUNK
     return Product(schedule, operands, geometry, _launch, shape)
@@ -61,7 +61,7 @@ def _product(
         geometry.tiles.interpret,
     )
     rows, warps, depth, k = geometry.tile_rows, geometry.row_warps, x.shape[2], operands.x.shape[1]
-    matrix, left = operands.weights.at[tile.expert], tile.column_tile * COLUMNS
+    matrix, left = operands.weights.at[tile.expert_in(operands.weights)], tile.column_tile * COLUMNS
     own_rows = jnp.minimum(tile.stop - tile.top, rows)
 
     def fill(step: Any, slot: Any, copy: Copy) -> None:

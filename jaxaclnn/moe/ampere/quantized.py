@@ -102,7 +102,8 @@ def _fill(
     geometry: Geometry, operands: Operands, tile: Tile, step: Any, slot: Any, copy: Copy
 ) -> None:
     first, x, rows = step * geometry.depth, operands.x, geometry.tile_rows
-    matrix, left = operands.halfwords.at[tile.expert], tile.column_tile * HALFWORDS
+    matrix = operands.halfwords.at[tile.expert_in(operands.halfwords)]
+    left = tile.column_tile * HALFWORDS
     columns = matrix.shape[1] - left if matrix.shape[1] % HALFWORDS else None
     copy("halfwords", slot, Window(matrix, first, left, geometry.k - first, columns))
     if geometry.has_bias:
@@ -117,5 +118,6 @@ def _fill(
         # Past the last group the sums are zero, so any scale will do.
         group = jnp.minimum(step * geometry.groups_per_stage + number, geometry.groups - 1)
         for name in _SCALES[: 1 + geometry.has_offset]:
-            source = getattr(operands, name).at[tile.expert, group, own_columns]
+            array = getattr(operands, name)
+            source = array.at[tile.expert_in(array), group, own_columns]
             copy(name, slot * geometry.groups_per_stage + number, source)

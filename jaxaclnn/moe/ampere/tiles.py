@@ -65,7 +65,7 @@ class FloatGeometry:
 
 def default_tiles(chip: Chip, problem: Problem) -> AmpereGroupedMatmulTiles:
     """By an expert's mean number of rows, then the stages that leave room for two blocks."""
-    mean = len(problem.x) / max(problem.weights.shape[0], 1)
+    mean = len(problem.x) / max(problem.experts, 1)
     rows = next((size for size in (8, 16, 32, 64) if 1.5 * mean <= size), 128)
     tiles = AmpereGroupedMatmulTiles(rows, 128, 4)
     if isinstance(problem.weights, Packed):

@@ -23,24 +23,24 @@ def _refusal(chip: Chip, problem: Problem) -> str | None:
         return f"CANN's operator takes int8 activations only, not {problem.x.dtype}"
     if weights.offset is not None:
         return "CANN's operator takes no weight offset"
-    experts, k, n = weights.shape
+    _, k, n = weights.shape
     if k % 64 or not 128 < k <= 18432:
         return f"CANN's operator takes k from 192 to 18432 in steps of 64, not {k}"
     if n % 8 or n <= 64:
         return f"CANN's operator takes n from 72 in steps of 8, not {n}"
-    return _outside_the_page(problem, (experts, _PAGE_K, _PAGE_N))
+    return _outside_the_page(problem, _PAGE_K, _PAGE_N)
 
 
 def _default_refusal(chip: Chip, problem: Problem) -> str | None:
     """Unasked, only the one k and n that CANN documents go to it."""
-    documented = _outside_the_page(problem, problem.weights.shape)
+    documented = _outside_the_page(problem, *problem.weights.shape[1:])
     return documented or plugin.refusal(plugin.GROUPED_MATMUL)
 
 
-def _outside_the_page(problem: Problem, shape: tuple[int, ...]) -> str | None:
+def _outside_the_page(problem: Problem, k: int, n: int) -> str | None:
     assert isinstance(problem.weights, Packed)
     m, groups = len(problem.x), problem.weights.groups
-    return outside(limits.grouped_matmul, m, shape, groups, 0, m)
+    return outside(limits.grouped_matmul, m, (problem.experts, k, n), groups, 0, m)
 
 
 FORWARD = Backend[Forward](

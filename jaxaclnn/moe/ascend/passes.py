@@ -17,7 +17,7 @@ from jaxaclnn.moe.xla.tiles import ACCELERATOR_COMBINE_ROWS
 
 
 def forward(problem: Problem, tiles: None) -> jax.Array:
-    x, weights, combine = problem.x, problem.weights, problem.combine
+    x, weights, combine = problem.x, problem.without_other_layers().weights, problem.combine
     assert isinstance(weights, Packed)
     counts, ones = jnp.diff(problem.offsets), jnp.ones(len(x), jnp.float32)
     rows = calls.grouped_matmul(

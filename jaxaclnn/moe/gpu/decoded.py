@@ -51,14 +51,16 @@ def laid_out(problem: Problem, geometry: DecodedGeometry) -> Operands:
     if geometry.transposed:
         x = x.reshape(m, -1, geometry.depth // geometry.planes, geometry.planes).mT.reshape(x.shape)
     scales = [
-        padded_to(array.view(scale_bits(geometry)), CHUNK_BYTES // array.dtype.itemsize)
+        problem.padded(array.view(scale_bits(geometry)), CHUNK_BYTES // array.dtype.itemsize)
         for array in (weights.scale, weights.offset)
         if array is not None
     ]
-    by_column = jax.tree.map(lambda x: padded_to(x[:, 0], geometry.tile_columns), weights.factor)
+    by_column = jax.tree.map(
+        lambda x: problem.padded(x[:, 0], geometry.tile_columns), weights.factor
+    )
     spare = 0, STRIP + geometry.tile_rows
     by_row = jnp.pad(problem.row_factors(), spare) if problem.has_factors else None
-    return Operands(x, halfwords_of(weights), scales, by_column, by_row)
+    return Operands(x, halfwords_of(problem), scales, by_column, by_row)
 
 
 def scale_bits(geometry: DecodedGeometry) -> np.dtype:
@@ -90,8 +92,8 @@ def finished(place: Place, operands: Operands, sums: Sequence[jax.Array]) -> Str
     """The results, from each product's sums."""
     geometry = place.geometry
     strips = registers.interleave(sums, geometry.adjacent_columns, geometry.tiles.interpret)
-    if operands.column_factors is not None:
-        factors = place.spread(operands.column_factors.at[place.tile.expert, place.columns], 1)
+    if (by_column := operands.column_factors) is not None:
+        factors = place.spread(by_column.at[place.tile.expert_in(by_column), place.columns], 1)
         strips = [strip * factors for strip in strips]
     if operands.row_factors is not None:
         strips = place.times_row_factors(strips, operands.row_factors)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxaclnn.core.numerics import padded_to, round_up
+from jaxaclnn.core.numerics import round_up
 from jaxaclnn.moe.gpu import registers
 from jaxaclnn.moe.gpu.geometry import STRIP, Geometry
 from jaxaclnn.moe.packed import Packed
@@ -50,14 +50,14 @@ def with_rows(problem: Problem, geometry: Geometry, x: jax.Array, factors: jax.A
         spare_groups = max(x.shape[1] // geometry.size - geometry.groups, 0)
         x_sums = jnp.pad(sums.T.astype(jnp.float32), ((0, spare_groups), (0, 0)))
     scale, offset, bias = jax.tree.map(
-        lambda array: padded_to(array, geometry.tile_columns),
+        lambda array: problem.padded(array, geometry.tile_columns),
         (weights.scale, weights.offset, problem.bias),
     )
-    return Operands(x, halfwords_of(weights), scale, offset, bias, factors, x_sums)
+    return Operands(x, halfwords_of(problem), scale, offset, bias, factors, x_sums)
 
 
-def halfwords_of(weights: Packed) -> jax.Array:
+def halfwords_of(problem: Problem) -> jax.Array:
     """The same bytes, unless a row has to be padded to the 16 that a copy steps by."""
-    if weights.has_nibbles:
-        return padded_to(weights.elements, 4).view(jnp.int16)
-    return padded_to(weights.elements, 16).view(jnp.int16)
+    weights = problem.weights
+    assert isinstance(weights, Packed)
+    return problem.padded(weights.elements, 4 if weights.has_nibbles else 16).view(jnp.int16)

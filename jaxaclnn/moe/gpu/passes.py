@@ -24,7 +24,7 @@ class Family(NamedTuple):
     floats: Callable[[Problem, Any], Product]
 
     def forward(self, problem: Problem, tiles: Any) -> jax.Array:
-        product = self._product(problem, tiles)
+        product = self._product(problem, tiles).in_stack(problem.first_expert)
         if problem.combine is None:
             narrows = problem.rounded_to and not isinstance(problem.weights, Packed)
             out = product.rows(problem.rounded_to if narrows else jnp.float32)

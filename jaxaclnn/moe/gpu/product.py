@@ -95,7 +95,7 @@ def _add_stage(share: Share, step: jax.Array, slot: jax.Array, totals: Strips) -
 def _long_group(share: Share, group: Any, steps: int, cursor: Any) -> tuple[Strips, Any]:
     sums, cursor = share.long_sums(cursor, steps)
     arrays = (x for x in (share.operands.scale, share.operands.offset) if x is not None)
-    own = (array.at[share.tile.expert, group, share.columns] for array in arrays)
+    own = (array.at[share.tile.expert_in(array), group, share.columns] for array in arrays)
     return _scaled(share, group, sums, *own), cursor
 
 

@@ -37,6 +37,12 @@ class Product:
     def interpret(self) -> bool:
         return self.geometry.tiles.interpret
 
+    def in_stack(self, first_expert: jax.Array | None) -> "Product":
+        """With the `Problem`'s field of that name."""
+        if first_expert is None:
+            return self
+        return replace(self, schedule=self.schedule._replace(first_expert=first_expert[None]))
+
     def most_tiles(self, n: int) -> int:
         """For `n` columns."""
         return len(self.schedule.row_tiles) * ceil_div(n, self.geometry.tile_columns)

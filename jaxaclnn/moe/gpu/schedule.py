@@ -20,6 +20,12 @@ class Tile(NamedTuple):
     stop: Any
     column_tile: Any  # of the weights
     out_tile: Any  # likewise of the results, which may be only some of the columns
+    experts: int  # of the call
+    first_expert: Any  # as in `Problem`
+
+    def expert_in(self, part: Any) -> Any:
+        """Its place in a part of the weights, which is a whole stack's unless it was padded."""
+        return self.expert if part.shape[0] == self.experts else self.first_expert + self.expert
 
 
 class Schedule(NamedTuple):
@@ -27,6 +33,7 @@ class Schedule(NamedTuple):
     ends: Any  # int32 [e]: how many row tiles there are up to each expert
     offsets: Any
     first_column: Any = None  # int32 [1], at the start of a tile; None for 0
+    first_expert: Any = None  # int32 [1], if the weights are a stack
 
 
 def plan_tiles(offsets: jax.Array, m: int, rows: int, alignment: int = STRIP) -> Schedule:
@@ -54,12 +61,13 @@ def tiles_of(schedule: Schedule, n: int, width: int) -> tuple[Any, Callable[[jax
 
     Columns run fastest, so that the blocks at work share their rows in L2.
     """
-    column_tiles = pl.cdiv(n, width)
+    column_tiles, experts = pl.cdiv(n, width), schedule.ends.shape[0]
 
     def tile(number: jax.Array) -> Tile:
         fields = [schedule.row_tiles[lax.div(number, column_tiles), i] for i in range(4)]
         place, first = lax.rem(number, column_tiles), schedule.first_column
         skipped = 0 if first is None else lax.div(first[0], width)
-        return Tile._make([*fields, skipped + place, place])
+        first_expert = None if schedule.first_expert is None else schedule.first_expert[0]
+        return Tile._make([*fields, skipped + place, place, experts, first_expert])
 
-    return schedule.ends[schedule.ends.shape[0] - 1] * column_tiles, tile
+    return schedule.ends[experts - 1] * column_tiles, tile

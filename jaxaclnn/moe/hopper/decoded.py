@@ -55,9 +55,10 @@ def _fill(
     for share in range(geometry.column_shares):
         place = tile.column_tile * geometry.column_shares + share
         block, groups = decoded.corners(geometry, step, place)
-        copy(operands.halfwords.at[tile.expert], block, halfwords.at[slot, share])
+        matrix = operands.halfwords.at[tile.expert_in(operands.halfwords)]
+        copy(matrix, block, halfwords.at[slot, share])
         for array, buffer in zip(operands.scales, scales, strict=True):
-            copy(array.at[tile.expert], groups, buffer.at[slot, share])
+            copy(array.at[tile.expert_in(array)], groups, buffer.at[slot, share])
     for share in range(geometry.row_shares):
         top = pl.multiple_of(tile.top + share * geometry.tiles.rows, STRIP)
         copy(operands.x, (top, step * geometry.depth), x.at[slot, share])

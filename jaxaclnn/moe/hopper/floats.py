@@ -38,7 +38,7 @@ def laid_out(problem: Problem, tiles: Tiles) -> Product:
     assert isinstance(weights, jax.Array)
     geometry = FloatGeometry(tiles, problem.columns, problem.transposed)
     x, factors = gains.narrowed_rows(problem, geometry.tile_rows + SQUARE)
-    operands = Operands(tiled(x), tiled(weights), factors)
+    operands = Operands(tiled(x), problem.padded(weights, *_units(weights)), factors)
     schedule = plan_tiles(problem.offsets, m, geometry.tile_rows)
     shape = max(m, SQUARE), round_up(problem.columns, SQUARE)
     return Product(schedule, operands, geometry, _launch, shape)
@@ -46,7 +46,11 @@ def laid_out(problem: Problem, tiles: Tiles) -> Product:
 
 def tiled(x: jax.Array) -> jax.Array:
     """Padded, if TMA cannot cut it into the pieces that `wgmma` reads."""
-    return padded_to(x, STRIP if x.shape[-2] >= SQUARE else SQUARE, SQUARE)
+    return padded_to(x, *_units(x))
+
+
+def _units(x: jax.Array) -> tuple[int, int]:
+    return STRIP if x.shape[-2] >= SQUARE else SQUARE, SQUARE
 
 
 def _launch(call: Product, out: jax.ShapeDtypeStruct, clears: bool) -> jax.Array:
@@ -101,7 +105,8 @@ def _kernel(
         for share in range(geometry.column_shares):
             columns = pl.ds(left_of(tile.column_tile, share), geometry.columns)
             window = (columns, k) if geometry.transposed else (k, columns)
-            ring.copy(slot, operands.weights.at[tile.expert, *window], weights.at[slot, share])
+            source = operands.weights.at[tile.expert_in(operands.weights), *window]
+            ring.copy(slot, source, weights.at[slot, share])
 
     def load(tile: Tile, slot: jax.Array) -> jax.Array:
         return ring.go_round(steps, functools.partial(fill, tile), slot)

@@ -56,11 +56,11 @@ def fill(
     ring.claim(slot)
     for share in range(geometry.column_shares):
         place = tile.column_tile * geometry.column_shares + share
-        source = operands.halfwords.at[tile.expert, k, nth(place, HALFWORDS)]
+        source = operands.halfwords.at[tile.expert_in(operands.halfwords), k, nth(place, HALFWORDS)]
         ring.copy(slot, source, halfwords.at[slot, share])
         for array, buffer in zip((operands.scale, operands.offset), scales, strict=False):
             part = nth(step, geometry.groups_per_stage), nth(place, geometry.columns)
-            ring.copy(slot, array.at[tile.expert, *part], buffer.at[slot, share])
+            ring.copy(slot, array.at[tile.expert_in(array), *part], buffer.at[slot, share])
     for share in range(geometry.row_shares):
         top, target = pl.multiple_of(tile.top + share * rows, STRIP), x.at[slot, share]
         ring.copy(slot, operands.x.at[pl.ds(top, rows), k], target.at[:rows])

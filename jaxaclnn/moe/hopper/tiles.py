@@ -89,7 +89,7 @@ class FloatGeometry(Shares):
 
 def default_tiles(chip: Chip, problem: Problem) -> GpuGroupedMatmulTiles:
     """By an expert's mean number of rows, then the stages that fit."""
-    mean = len(problem.x) / max(problem.weights.shape[0], 1)
+    mean = len(problem.x) / max(problem.experts, 1)
     blocks = chip.gpu.multiprocessors
     if not isinstance(problem.weights, Packed):
         if mean <= 32:

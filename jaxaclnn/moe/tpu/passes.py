@@ -93,6 +93,8 @@ def plan_visits(offsets: jax.Array, m: int, block_rows: int) -> tuple[Visits, ja
 def _call(problem: Problem, tiles: TpuGroupedMatmulTiles) -> jax.Array:
     (m, k), n, combine = problem.x.shape, problem.columns, problem.combine
     visits, working, total = plan_visits(problem.offsets, m, tiles.block_rows)
+    if problem.first_expert is not None:
+        visits = visits._replace(expert=problem.first_expert + visits.expert)
 
     def by_rows(width: int) -> pl.BlockSpec:
         return pl.BlockSpec((tiles.block_rows, width), lambda j, i, plan, _: (plan.block[i], 0))

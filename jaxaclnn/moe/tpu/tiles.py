@@ -57,7 +57,7 @@ _SMALLEST = TpuGroupedMatmulTiles(ROW_UNIT, ROW_UNIT, 512, fuse_combine=False)
 
 def default_tiles(chip: Chip, problem: Problem) -> TpuGroupedMatmulTiles:
     """The first that fits VMEM, from the fastest down."""
-    m, experts = len(problem.x), problem.weights.shape[0]
+    m, experts = len(problem.x), problem.experts
     # With this many rows, multiplying takes as long as unpacking the weights beside it.
     balanced = chip.tpu.matrix_width
     # Found on the schedules. TPU7x sums in float32, which holds 1024 products of int8 exactly.
@@ -78,7 +78,7 @@ def tile_refusal(tiles: TpuGroupedMatmulTiles, chip: Chip, problem: Problem) -> 
     needed = vmem_bytes(problem, tiles)
     if needed > chip.tpu.vmem_bytes * 7 // 8:
         return f"tiles over k = {problem.x.shape[1]} need {needed >> 20} MiB, more than fits VMEM"
-    m, experts = len(problem.x), problem.weights.shape[0]
+    m, experts = len(problem.x), problem.experts
     visits = ceil_div(m, tiles.block_rows) + min(experts, m)
     if 4 * visits + (m + tiles.rows if _fused(problem, tiles) else 0) > _SMEM_WORDS:
         return f"the indices for {m} rows of {experts} experts do not fit the scalar memory"
