@@ -13,6 +13,7 @@ from jaxaclnn.core.export import serializable
 from jaxaclnn.core.flax_state import KnownToFlax
 from jaxaclnn.core.numerics import contract, operand_type
 from jaxaclnn.core.ragged import read_block
+from jaxaclnn.dispatch.partitioning import moved_along_rows
 from jaxaclnn.dispatch.plans import Request
 from jaxaclnn.errors import require
 from jaxaclnn.moe import one_layer, vjp
@@ -138,8 +139,12 @@ def _layer_with_adapter(name: str, weights: OneLayer) -> LowRank:
     base = one_layer.checked(name, OneLayer(stack, weights.number))
     assert isinstance(base, CheckedLayer)
     factors = _factors(f"{name}.stack", weights.stack, base.stack.shape)
-    corner = base.number, 0, 0, 0
-    return LowRank(base, *(read_block(x, corner, (1, *x.shape[1:]))[0] for x in factors))
+
+    def own(factor: jax.Array, number: jax.Array) -> jax.Array:
+        return read_block(factor, (number, 0, 0, 0), (1, *factor.shape[1:]))[0]
+
+    # On each device, since a slice's gradient loses explicit axes outside `jax.set_mesh`.
+    return LowRank(base, *(moved_along_rows(own, x, base.number, ()) for x in factors))
 
 
 def _given_base(name: str, weights: LowRank) -> Any:

@@ -31,6 +31,7 @@ from tests.backends import (
     is_pallas,
     kernel_params,
 )
+from tests.moe.oracle import among_nan
 from tests.support import (
     assert_close,
     assert_same_bits,
@@ -333,6 +334,44 @@ def test_rows_beyond_the_table_overwrite_nothing(backend, length, want):
     assert write(jnp.zeros((1, 2, 1, 1)), rows, [[0]], [0, 2], [length]).ravel().tolist() == want
 
 
+@pytest.mark.optimized
+@pytest.mark.costly
+@each_backend
+def test_a_layer_of_a_stack_reads_no_other_layer(backend, rng):
+    """The bad entries would be pages of the layers on either side."""
+    q, keys, values, table, *rest = mixed(rng, backend).call
+    table[[0, 3], 1] = -1, len(keys)
+    got = compiled(backend)(q, *among_nan((keys, values)), table, *rest, layer=1)
+    assert np.isfinite(got[0]).all()
+    assert_same_bits(got, compiled(backend)(q, keys, values, table, *rest))
+
+
+@each_writer
+@pytest.mark.parametrize(("layer", "written"), [(1, 1), (-1, 0), (3, 2)])
+def test_a_layer_of_a_stack_writes_no_other_layer(backend, layer, written):
+    write = jax.jit(functools.partial(write_pages, implementation=backend))
+    rows, want = np.float32([1, 2, 3, 4]).reshape(4, 1, 1), np.zeros((3, 2, 1, 1, 1), "f4")
+    error, got = checkify.checkify(write)(want, rows, [[-1, 1, 2]], [0, 4], [4], layer=layer)
+    want[written, 1] = 2
+    assert_same_bits(got, want)
+    assert error.get()
+
+
+def test_a_bad_layer_is_refused_or_reported(rng):
+    q, keys, values, *rest = mixed(rng).call
+    pools = among_nan((keys, values), 2)
+    for name, given, layer in [
+        *(("layer", pools, layer) for layer in (-1, 3, 1.0, [1])),
+        ("key_pages", pools, None),
+        ("key_pages", (keys, values), 0),
+        ("value_pages", (pools[0], pools[1][1:]), 0),
+    ]:
+        with refused(name):
+            paged_attention(q, *given, *rest, layer=layer)
+    error, got = checkify.checkify(compiled(None))(q, *pools, *rest, layer=3)
+    assert "layer" in error.get() and np.isfinite(got[0]).all()
+
+
 def test_fp8_saturates():
     rows = np.float32([1e6, -500, np.inf, np.nan]).reshape(1, 1, 4)
     got = write_pages(jnp.zeros((1, 1, 1, 4), E4M3), rows, [[0]], [0, 1], [1])
@@ -347,16 +386,18 @@ def test_fp8_saturates():
         ("xla", "float32"),
     ],
 )
-def test_a_scan_of_steps_never_copies_the_cache(backend, cache):
+@pytest.mark.parametrize("layers", [(), (2,)], ids=["pool", "stack"])
+def test_a_scan_of_steps_never_copies_the_cache(backend, cache, layers):
     def decode(pool, rows, table):
         def step(pool, length):
             place = table, np.arange(3), jnp.full(2, length)
-            pool = write_pages(pool, rows, *place, implementation=backend)
-            return pool, paged_attention(rows, pool, pool, *place, implementation=backend)
+            options = {"layer": length % 2 if layers else None, "implementation": backend}
+            pool = write_pages(pool, rows, *place, **options)
+            return pool, paged_attention(rows, pool, pool, *place, **options)
 
         return jax.lax.scan(step, pool, jnp.arange(1, 5))
 
-    pool = jax.ShapeDtypeStruct((2**14, 16, 2, 64), cache)
+    pool = jax.ShapeDtypeStruct((*layers, 2**14, 16, 2, 64), cache)
     arrays = pool, np.ones((2, 2, 64), "f4"), np.zeros((2, 2**13), "i4")
     memory = jax.jit(decode, donate_argnums=0).lower(*arrays).compile().memory_analysis()
     assert memory.alias_size_in_bytes == pool.size * pool.dtype.itemsize

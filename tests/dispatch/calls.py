@@ -85,6 +85,11 @@ def weights(k, n, bits=4, group=None, offset=False):
     return jaxaclnn.Int4Weights(Shape((4, k, -(-n // 8)), "i4"), *factors)
 
 
+def in_stack(matrices):
+    stack = jax.tree.map(lambda x: Shape((5, *x.shape), x.dtype), matrices)
+    return jaxaclnn.OneLayer(stack, Shape((), "i4"))
+
+
 def quantized(m, matrices):
     def finalize(x, matrices, sizes, index, factors):
         options = {"num_rows": 9, "x_scale": factors, "routing_weights": factors}
@@ -174,10 +179,15 @@ CALLS = {
     "MXFP4": (f"cpu {PALLAS}", lambda: decoded(16, jaxaclnn.quantize_mxfp4, 2880, 2880)),
     "FP8": (f"cpu {PALLAS}", lambda: decoded(200, jaxaclnn.quantize_fp8, 1100, 200)),
     "NVFP4 with float32 rows": ("cpu", lambda: decoded(16, jaxaclnn.quantize_nvfp4, 528, 77, F32)),
+    "stack": (ALL, lambda: quantized(16, in_stack(weights(2048, 7168)))),
     "CANN's size": ("ascend", lambda: quantized(16, weights(2048, 7168))),
     "bfloat16 layer": (f"cpu {PALLAS}", lambda: float_layer(BF16, 8)),
     "float16 layer": ("cpu gpu ampere", lambda: float_layer(F16, 100)),
     "chain": ("gpu ampere", lambda: quantized_layer(BF16, weights(512, 1024), weights(512, 512))),
+    "chain of stacks": (
+        "gpu",
+        lambda: quantized_layer(BF16, in_stack(weights(512, 1024)), in_stack(weights(512, 512))),
+    ),
     "chain with a gate": (
         "ampere",
         lambda: quantized_layer(F32, (weights(512, 640, 8, 128),) * 2, weights(640, 512, 8, 128)),

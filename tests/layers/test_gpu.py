@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxaclnn import expert_layer, gather_rows, quantize_int8
+from jaxaclnn import OneLayer, expert_layer, gather_rows, quantize_int8
 from jaxaclnn.core import compat
 from jaxaclnn.dispatch import Hardware, chips
 from jaxaclnn.dispatch.trials import verdicts
@@ -19,7 +19,7 @@ from jaxaclnn.layers import fused
 from tests.backends import assert_transforms_on, each_with_transformation, kernel_params
 from tests.layers.test_experts import formula, through_int8
 from tests.moe.harness import AMPERE_TILES, GPU_TILES
-from tests.moe.oracle import draw_weights, with_adapter
+from tests.moe.oracle import among_nan, draw_weights, with_adapter
 from tests.support import assert_close, assert_same_bits, beside_plain, f64
 
 pytestmark = pytest.mark.skipif(not compat.HAS_KERNELS, reason="this jax has no kernels")
@@ -84,6 +84,21 @@ def test_adapters_join_the_chain(backend, zero, rng):
     else:
         merged = (base + f64(x.a) @ f64(x.b) for base, x in zip(real, adapted, strict=True))
         assert_close(layer(*adapted), formula(*tokens, *merged, through_int8), 2**-6)
+
+
+@on_gpu
+@pytest.mark.parametrize("form", ["plain", "mixed"])
+def test_a_layer_of_a_stack_joins_the_chain(backend, form, rng):
+    tokens, (up, down), _ = draw_layer(rng, 528, 512)
+    if form == "plain":
+        layers = OneLayer(among_nan(up), 1), OneLayer(among_nan(down, 2), 2)
+    else:
+        up = tuple(jax.tree.map(lambda x, i=i: np.split(x, 2, -1)[i], up) for i in range(2))
+        down = with_adapter(rng, down, 8, jnp.bfloat16)
+        layers = (up[0], OneLayer(among_nan(up[1]), 1)), OneLayer(among_nan(down, 2), 2)
+    layer = jax.jit(functools.partial(expert_layer, *tokens, implementation=backend))
+    assert len(kernels_of(layer, *layers)) == 2
+    assert_same_bits(layer(*layers), layer(up, down))
 
 
 def test_only_integer_weights_with_int8_rows_take_the_chain(rng, no_verdicts, monkeypatch):

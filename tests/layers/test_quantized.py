@@ -12,17 +12,18 @@ import pytest
 from jax import ShapeDtypeStruct as Shape
 
 import jaxaclnn
-from jaxaclnn import LowRank, expert_layer
+from jaxaclnn import LowRank, OneLayer, disaggregated_expert_layer, expert_layer
 from tests.layers import dense
 from tests.layers.dense import Bases, both_passes
 from tests.layers.test_experts import ONE_TILE, nested, split_layer
-from tests.moe.oracle import FORMATS
+from tests.moe.oracle import FORMATS, among_nan
 from tests.support import (
     TRANSFORMATIONS,
     assert_close,
     assert_same_bits,
     assert_transforms,
     assert_trees_close,
+    on_ranks,
     refused,
     scratch_bytes,
     stack,
@@ -148,6 +149,29 @@ def test_gradients_of_a_transformed_layer(how, rng):
         return both_passes(stacked_layers(layer, remat))(trained[0], stack(ids), stack(weights))
 
     assert_trees_close(step(ours(), bases), step(dense.formula, real))
+
+
+def on_two_ranks(x, ids, weights, up, down, **options):
+    """Both have the tokens, and experts 3 to 5 are copies of 0 to 2."""
+
+    def one_rank(x):
+        call = x, ids, weights, up, down
+        return disaggregated_expert_layer(*call, axis_name="ranks", num_experts=6, **options)
+
+    return on_ranks(one_rank, 2)(jnp.stack([x, x]))[0]
+
+
+@pytest.mark.costly
+@pytest.mark.parametrize(
+    ("layer", "rounds"),
+    [(expert_layer, None), pytest.param(on_two_ranks, False, marks=pytest.mark.extended)],
+)
+def test_layers_of_stacks(layer, rounds, rng):
+    trained, ids, bases, _ = dense.draw(rng, MIXED, rank=2, experts=3)
+    run = ours(layer, quantize_activations=rounds)
+    step = both_passes(run) if rounds is False else jax.jit(run)
+    layers = Bases(*(OneLayer(among_nan(base, i % 3), i % 3) for i, base in enumerate(bases)))
+    assert_trees_close(step(trained, ids, layers), step(trained, ids, bases))
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The grouped matmul in NumPy float64, and int4 packing written from its definition."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -63,6 +64,17 @@ def with_adapter(rng, base, rank, dtype="f4", size=1.0):
     e, k, n = base.shape
     a, b = rng.standard_normal((e, k, rank)), rng.standard_normal((e, rank, n))
     return LowRank(base, (a / max(rank, 1) ** 0.5).astype(dtype), (size * b).astype(dtype))
+
+
+def among_nan(weights, number=1):
+    """A stack of three layers. All but that `number` hold NaN, and other integers."""
+
+    def stacked(part):
+        part = np.asarray(part)
+        other = ~part if part.dtype.kind in "iu" else np.full_like(part, np.nan)
+        return np.stack([part if layer == number else other for layer in range(3)])
+
+    return jax.tree.map(stacked, weights)
 
 
 def draw_rows(rng, kind, shape):
