@@ -57,9 +57,10 @@ def _draw(rng: np.random.Generator, padded: bool, layer: Layer) -> tuple[Layer]:
 
 
 def _drawn(rng: np.random.Generator, weights: Any) -> Any:
+    drawn = draw_weights(rng, _stored(weights))
     if not isinstance(weights, CheckedLayer):
-        return draw_weights(rng, weights)
-    return CheckedLayer(draw_weights(rng, weights.stack), filled(weights.number, _LAYERS - 1))
+        return drawn
+    return CheckedLayer(drawn, filled(weights.number, _LAYERS - 1))
 
 
 # A hidden value that is nearly halfway between two integers may round either way.

@@ -21,7 +21,7 @@ class OneLayer:
     """The weights `stack[number]`, without the copy that indexing makes. They go where weights do.
 
     In a loop over layers, that copy reads every expert, which takes many times as long as decoding
-    a token. Close over the stack, and loop over the numbers.
+    a token. Under `jit`, close over the stack and loop over the numbers.
 
     Attributes:
         stack: floats, quantized weights of any type or a `LowRank`, [layers, e, k, n].

@@ -57,7 +57,9 @@ def test_a_gpu_copies_no_layer(chip, kind, inner, kernel):
     if chip == "h100":
         kernels, scratch = kernels_and_scratch(chip, kind, inner)
     else:
-        kernels, scratch = compilers.process_for(chip).submit(kernels_and_scratch, chip, kind, inner).result()
+        kernels, scratch = (
+            compilers.process_for(chip).submit(kernels_and_scratch, chip, kind, inner).result()
+        )
     assert {kernel, f"ampere_{kernel}"} & kernels
     assert scratch < EXPERTS * WIDTH * inner / 4  # half a layer's matrices of nibbles
 

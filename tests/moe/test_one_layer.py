@@ -116,7 +116,9 @@ def test_with_an_adapter(around, rng):
 
     want = step(LowRank, weights.base, (weights.a, weights.b))
     if around:
-        loss, gradients = step(lambda *x: OneLayer(LowRank(*x), 1), layers.base, (layers.a, layers.b))
+        loss, gradients = step(
+            lambda *x: OneLayer(LowRank(*x), 1), layers.base, (layers.a, layers.b)
+        )
         assert not any(each[::2].any() for each in gradients)
         got = loss, [each[1] for each in gradients]
     else:
@@ -166,7 +168,8 @@ def test_refusals(rng):
 
 
 @pytest.mark.parametrize(
-    ("name", "chip"), [("pallas_tpu", chips.V5E), ("pallas_gpu", chips.H100), ("pallas_ampere", chips.A100)]
+    ("name", "chip"),
+    [("pallas_tpu", chips.V5E), ("pallas_gpu", chips.H100), ("pallas_ampere", chips.A100)],
 )
 def test_tiles_follow_the_layers_experts(name, chip):
     layer = OneLayer(Shape((48, 8, 512, 512), "bfloat16"), 0)

@@ -52,7 +52,7 @@ def forward(problem: Problem, operands: Operands, paging: Paging, tiles: Attenti
 
 
 def write(write: Write, tiles: None) -> jax.Array:
-    place = jnp.divmod(write.slots, write.pages.shape[-3])
+    place: tuple[jax.Array, ...] = jnp.divmod(write.slots, write.pages.shape[-3])
     if write.pages.ndim == 5:
         place = *jnp.divmod(place[0], write.pages.shape[1]), place[1]
     return write.pages.at[place].set(write.rows, mode="drop", wrap_negative_indices=False)
