@@ -335,8 +335,7 @@ def test_rows_beyond_the_table_overwrite_nothing(backend, length, want):
 
 
 @pytest.mark.optimized
-@pytest.mark.costly
-@each_backend
+@each(FAST)
 def test_a_layer_of_a_stack_reads_no_other_layer(backend, rng):
     """The bad entries would be pages of the layers on either side."""
     q, keys, values, table, *rest = mixed(rng, backend).call

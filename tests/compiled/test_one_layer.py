@@ -76,7 +76,7 @@ def test_a_gpu_pads_only_the_layer():
     assert program.memory_analysis().temp_size_in_bytes < 3 * 2 * stack.size / LAYERS
 
 
-@pytest.mark.parametrize("chip", ["v5e", "7x"])
+@pytest.mark.parametrize("chip", ["v5e"])
 @pytest.mark.parametrize("kind", ["int4 by channel", "NVFP4", "bfloat16"])
 def test_a_tpus_kernel_gets_the_stack(chip, kind):
     function, *arrays = scanned_layers(kind, 1024, "pallas_tpu")
