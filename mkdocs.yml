@@ -8,8 +8,8 @@ exclude_docs: |
   !/*.md
   !/docs/*
   !/notebooks/*.*
-  !/jaxaclnn/demo/generate.py
-  !/jaxaclnn/demo/model.py
+  !/jaxaclnn/models/generation.py
+  !/jaxaclnn/models/decoder.py
   !/tests/distributed/worker.py
   !/assets/**
 validation:
@@ -27,6 +27,7 @@ nav:
       - docs/mxfp8.md
       - docs/exchange.md
   - Models:
+      - docs/models.md
       - docs/recipes.md
       - docs/sharding.md
       - docs/training.md

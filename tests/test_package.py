@@ -142,7 +142,11 @@ def without_peers(page):
     return [block for block in manual.examples(page) if not manual.needs_peers(block)]
 
 
+# tests/models runs that page's, on a folder in place of its download.
+WITH_EXAMPLES = [x for x in manual.PAGES if without_peers(x) and x.name != "models.md"]
+
+
 @pytest.mark.extended
-@pytest.mark.parametrize("page", list(filter(without_peers, manual.PAGES)), ids=lambda x: x.name)
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda x: x.name)
 def test_manual_example(page):
     manual.run(without_peers(page))

@@ -10,7 +10,7 @@ import re
 from pathlib import Path
 
 import jaxaclnn
-from jaxaclnn import aclnn, ascend, precompile
+from jaxaclnn import aclnn, ascend, models, precompile
 from tests.test_package import PUBLIC
 
 PINNED = Path(__file__).with_name("public_api.txt")
@@ -53,7 +53,7 @@ def described(name, value):
 def lines():
     return [
         line
-        for module in (jaxaclnn, aclnn, ascend, precompile)
+        for module in (jaxaclnn, aclnn, ascend, models, precompile)
         for name in sorted(module.__all__)
         for line in described(f"{module.__name__}.{name}", getattr(module, name))
     ]
@@ -66,7 +66,7 @@ def test_the_public_api_is_the_pinned_one():
 def test_the_reference_has_every_name():
     page = (PINNED.parents[1] / "docs/api.md").read_text()
     listed = re.findall(r"(?m)^::: jaxaclnn\.(\w+)$", page)
-    assert sorted(listed) == sorted([*jaxaclnn.__all__, "ascend", "precompile"])
+    assert sorted(listed) == sorted([*jaxaclnn.__all__, "ascend", "models", "precompile"])
 
 
 def test_no_docstring_example_is_left_out_of_those_that_run():

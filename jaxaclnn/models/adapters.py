@@ -72,7 +72,7 @@ def checked(model: Any, adapters: Any) -> Adapters | None:
     if adapters is None:
         return None
     expected = "those of this model, from init_adapters or load_adapters"
-    nesting = jax.tree.structure(adapters, is_leaf=lambda node: isinstance(node, dict))
+    nesting: Any = jax.tree.structure(adapters, is_leaf=lambda node: isinstance(node, dict))
     own_nesting = jax.tree.structure(for_each_stack(lambda *_: 0, model))
     require(nesting == own_nesting, "adapters", "other layers", expected)
 

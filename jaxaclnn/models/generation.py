@@ -155,7 +155,7 @@ def steps(
             request.cached += len(piece)
             if request.cached >= len(request.prompt):
                 new_tokens += 1
-                _extend(request, *chosen, model.config)
+                _extend(model.config, request, *chosen)
         free += (page for request in active if request.done for page in request.pages)
         active = [request for request in active if not request.done]
         yield Progress(prompt_tokens, new_tokens, time.perf_counter() - start)
@@ -210,7 +210,7 @@ def _pack(
     return batch, numbers
 
 
-def _extend(request: Request, token: int, log_prob: float, config: Config) -> None:
+def _extend(config: Config, request: Request, token: int, log_prob: float) -> None:
     if not math.isfinite(log_prob):
         raise ModelError("the logits are not finite: the weights or config.json are damaged")
     request.tokens.append(token)

@@ -5,7 +5,7 @@ import os
 import re
 import uuid
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
@@ -19,7 +19,8 @@ from jaxaclnn.models.files import ModelError, damaged, read_json
 from jaxaclnn.models.model import Layer, Model
 from jaxaclnn.models.settings import Settings
 
-_TENSORS, _PREFIX = "adapter_model.safetensors", "base_model.model."
+_Factors: TypeAlias = tuple[np.ndarray, np.ndarray]  # one layer's `a` and `b`
+_TENSORS = "adapter_model.safetensors"
 # Entries that are read, or that do not change what a saved adapter computes. Others must be unset.
 _KNOWN = (
     "peft_type r lora_alpha rank_pattern alpha_pattern use_rslora init_lora_weights bias "
@@ -36,15 +37,14 @@ def save_adapters(model: Model, adapters: Adapters, folder: str | os.PathLike[st
 
     def add(stack: Layer, layers: range, own: dict[str, Adapter]) -> None:
         for name, (a, b) in own.items():
-            module = _module(stack, name, own)
+            module = _module(stack, name, bool(stack.experts and stack.experts.names[1] in own))
             for place, number in enumerate(layers):
                 layer, target = f"model.layers.{number}", _target(stack, name)
                 ranks[f"{layer}.{target}"] = a.shape[-1]
                 parameters.update([f"{layer}.{target}"] * _is_parameter(stack, name))
-                first, second = np.asarray(a[place], "f4"), np.asarray(b[place], "f4")
-                key = f"{_PREFIX}{layer}.{module}"
-                arrays[f"{key}.lora_A.weight"] = first.mT.reshape(-1, a.shape[2]).copy()
-                arrays[f"{key}.lora_B.weight"] = second.T.reshape(b.shape[3], -1).copy()
+                first, second = _keys(layer, module)
+                arrays[first] = np.asarray(a, "f4")[place].mT.reshape(-1, a.shape[2]).copy()
+                arrays[second] = np.asarray(b, "f4")[place].T.reshape(b.shape[3], -1).copy()
 
     for_each_stack(add, model, adapters)
     require(ranks, "adapters", "none in any layer", "some to save")
@@ -71,36 +71,43 @@ def load_adapters(model: Model, folder: str | os.PathLike[str]) -> Adapters:
     pending = path / f".{metadata.get('save')}.json"
     settings = _settings(pending if os.path.exists(pending) else path / ADAPTER)
 
-    def of_layer(stack: Layer, number: int) -> dict[str, Adapter]:
-        found, layer = {}, f"model.layers.{number}"
-        for name, (e, k, n) in shapes(model, stack).items():
-            for module in (_module(stack, name, known) for known in ((), shapes(model, stack))):
-                keys = [f"{_PREFIX}{layer}.{module}.lora_{x}.weight" for x in "AB"]
-                target = f"{layer}.{_target(stack, name)}"
-                rank = _setting_for(settings, "r", "rank_pattern", target).size("r")
-                wanted = [(e * rank, k), (n, e * rank)]
-                if name not in found and [x in stored and stored[x].shape for x in keys] == wanted:
-                    a, b = (x.require_floats(*x.shape).read() for x in map(stored.pop, keys))
-                    alpha = _setting_for(settings, "lora_alpha", "alpha_pattern", target)
-                    scale = alpha.number("lora_alpha") / rank ** (
-                        0.5 if settings.flag("use_rslora") else 1
-                    )
-                    a, b = (
-                        a.astype("f4").reshape(e, rank, k).mT,
-                        b.astype("f4").reshape(n, rank, e).T,
-                    )
-                    found[name] = Adapter(a, b * np.float32(scale))
-        return found
-
     def of_stack(stack: Layer, layers: range) -> dict[str, Adapter]:
-        each = [of_layer(stack, number) for number in layers]
-        names = (name for name in shapes(model, stack) if any(name in x for x in each))
-        return {name: _stacked([x.get(name) for x in each]) for name in names}
+        each = {
+            name: [_taken(stored, settings, stack, number, name, shape) for number in layers]
+            for name, shape in shapes(model, stack).items()
+        }
+        return {name: _stacked(own) for name, own in each.items() if any(own)}
 
     adapters = for_each_stack(of_stack, model)
     for x in stored.values():
         raise ModelError(f"{x.path} has {x.name} of {x.shape}, which fits nothing in this model")
     return adapters
+
+
+def _taken(
+    stored: dict[str, tensors.Stored],
+    settings: Settings,
+    stack: Layer,
+    number: int,
+    name: str,
+    shape: tuple[int, int, int],
+) -> _Factors | None:
+    """One module's in one layer. Only their shapes tell the experts' two matrices apart."""
+    (e, k, n), layer = shape, f"model.layers.{number}"
+    target = f"{layer}.{_target(stack, name)}"
+    rank = _setting_for(settings, "r", "rank_pattern", target).size("r")
+    alpha = _setting_for(settings, "lora_alpha", "alpha_pattern", target).number("lora_alpha")
+    scale = alpha / (rank**0.5 if settings.flag("use_rslora") else rank)
+    for wrapped in (False, True):
+        keys = _keys(layer, _module(stack, name, wrapped))
+        if [x in stored and stored[x].shape for x in keys] == [(e * rank, k), (n, e * rank)]:
+            a, b = (x.require_floats(*x.shape).read().astype("f4") for x in map(stored.pop, keys))
+            return a.reshape(e, rank, k).mT, b.reshape(n, rank, e).T * scale
+    return None
+
+
+def _keys(layer: str, module: str) -> list[str]:
+    return [f"base_model.model.{layer}.{module}.lora_{x}.weight" for x in "AB"]
 
 
 def _is_parameter(stack: Layer, name: str) -> bool:
@@ -113,12 +120,11 @@ def _target(stack: Layer, name: str) -> str:
     return f"{name}.weight" if is_router else name
 
 
-def _module(stack: Layer, name: str, adapted: Any) -> str:
-    """Where PEFT keeps the factors. It wraps the experts once for each of their matrices."""
+def _module(stack: Layer, name: str, wrapped: bool) -> str:
+    """Where PEFT keeps the factors. It wraps the experts for `up`, and then again for `down`."""
     if stack.experts is None or name not in stack.experts.names:
         return name
-    up, down = stack.experts.names
-    return name.rpartition(".")[0] + ".base_layer" * (name == up and down in adapted)
+    return name.rpartition(".")[0] + ".base_layer" * (wrapped and name == stack.experts.names[0])
 
 
 def _settings(path: Path) -> Settings:
@@ -143,13 +149,13 @@ def _setting_for(settings: Settings, name: str, patterns: str, target: str) -> S
     return Settings(settings.path, {name: matching[0]}) if matching else settings
 
 
-def _stacked(adapters: list[Adapter | None]) -> Adapter:
+def _stacked(adapters: list[_Factors | None]) -> Adapter:
     """Zeros fill up a lower rank, and stand for a layer without one."""
-    widest = max((x for x in adapters if x), key=lambda x: x.a.shape[2])
+    widest = max((x for x in adapters if x), key=lambda x: x[0].shape[2])
     a, b = (np.zeros((len(adapters), *x.shape), np.float32) for x in widest)
     for place, adapter in enumerate(adapters):
         if adapter:
-            rank = adapter.a.shape[2]
+            rank = adapter[0].shape[2]
             a[place, ..., :rank], b[place, :, :rank] = adapter
     return Adapter(jnp.asarray(a), jnp.asarray(b))
 

@@ -35,13 +35,7 @@ class Tokenizer:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         with self._failures():
-            self._loaded: Any = tokenizers.Tokenizer.from_file(str(folder / _TOKENIZER))
-            if hasattr(self._loaded, "compile"):  # since tokenizers 1.0
-                self._loaded.padding = self._loaded.truncation = None
-                self._loaded = self._loaded.compile()
-            else:
-                self._loaded.no_padding()
-                self._loaded.no_truncation()
+            self._loaded = _without_limits(tokenizers.Tokenizer.from_file(str(folder / _TOKENIZER)))
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         """The text as it is, unless asked to add such tokens as Mixtral's first."""
@@ -103,6 +97,16 @@ class Tokenizer:
             raise
         except BaseException as error:  # a panic in its Rust has no narrower type
             raise damaged(self._folder / _TOKENIZER, error) from None
+
+
+def _without_limits(loaded: Any) -> Any:
+    """A file may ask for its texts to be cut or padded."""
+    if hasattr(loaded, "compile"):  # since tokenizers 1.0
+        loaded.padding = loaded.truncation = None
+        return loaded.compile()
+    loaded.no_padding()
+    loaded.no_truncation()
+    return loaded
 
 
 def _refuse(message: str) -> NoReturn:

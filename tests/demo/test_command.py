@@ -110,7 +110,7 @@ def test_finite_weights_whose_results_are_not(folder, tensors, capsys):
 
 def test_weights_beyond_memory(folder, tensors, capsys, monkeypatch):
     monkeypatch.setattr(os, "sysconf", lambda name: 64)
-    assert_one_line(one_file(folder, tensors), *capsys.readouterr(), "a smaller model")
+    assert_one_line(one_file(folder, tensors), *capsys.readouterr(), "use a smaller")
 
 
 def test_an_allocation_that_fails(folder, tensors, capsys, monkeypatch):

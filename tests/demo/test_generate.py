@@ -59,7 +59,8 @@ def test_split_gives_one_devices_tokens(completions, weights):
 def test_the_end_token_is_in_the_tokens_and_not_in_the_text(folder, greedy, capsys):
     (end,) = greedy("cat", 1)
     (folder / "config.json").write_text(json.dumps(CONFIG | {"eos_token_id": end}))
-    assert main(arguments(folder, "--weights", "float32", "--json", prompts=["cat"])) == 0
+    options = "--weights", "float32", "--new-tokens", "5", "--json"
+    assert main(arguments(folder, *options, prompts=["cat"])) == 0
     assert json.loads(capsys.readouterr().out)["completions"] == [{"tokens": [end], "text": ""}]
 
 

@@ -2,6 +2,7 @@
 
 import json
 
+import jax
 import pytest
 
 from jaxaclnn.demo import report, tune
@@ -20,7 +21,8 @@ def test_an_adapter_learns_the_text(folder, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(tune, "STEP_TOKENS", 48)
     paragraphs = ["the cat sat on a mat . " * count for count in range(1, 7)]
     options = "--steps", "40", "--rank", "4", "--learning-rate", "0.03", "--json"
-    assert main([*arguments(folder, paragraphs, tmp_path / "tuned"), *options]) == 0
+    with jax.numpy_dtype_promotion("standard"):  # for optax's schedules
+        assert main([*arguments(folder, paragraphs, tmp_path / "tuned"), *options]) == 0
     out, err = capsys.readouterr()
     results = json.loads(out)
     assert results["perplexity"]["after"] < 2 < results["perplexity"]["before"]

@@ -54,6 +54,8 @@ def test_lower_precisions(weights, dtype, folder, tokens, float64_logits):
 
 def test_the_gradient_by_every_weight_is_the_slope(folder, tokens, rng):
     model = jax.tree.map(jnp.float32, models.load(folder))
+    every = model.config.router._replace(k=5)  # so that no choice changes on the way
+    model = dataclasses.replace(model, config=dataclasses.replace(model.config, router=every))
     way = jax.tree.map(lambda x: rng.normal(0, 0.1, x.shape).astype("f4"), model)
 
     def total(step):
