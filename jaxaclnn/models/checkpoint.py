@@ -14,6 +14,7 @@ from jaxaclnn.moe.checkpoints.config import parsed
 
 CONFIG, ADAPTER = "config.json", "adapter_config.json"
 _GENERATION, _MODELOPT = "generation_config.json", "hf_quant_config.json"
+_SPARE = "num_nextn_predict_layers"
 # What changes transformers' choice of a token, by the value that changes nothing. The caller
 # decides the sampling and the length.
 _RULES: dict[Any, str] = {
@@ -55,8 +56,9 @@ def find(name: str, revision: str | None = None) -> Checkpoint:
             raise tensors.none_among(name, (path.name for path in folder.iterdir()))
         return found
     hub.file(name, CONFIG, revision)
-    _read(name, hub.folder(name, [CONFIG, _MODELOPT, ADAPTER], revision))
-    folder = hub.folder(name, [CONFIG, _GENERATION, tensors.INDEX, tensors.FILES], revision)
+    settings = [CONFIG, _MODELOPT, ADAPTER, _GENERATION]
+    _read(name, hub.folder(name, settings, revision))
+    folder = hub.folder(name, [*settings, tensors.INDEX, tensors.FILES], revision)
     # Asking for what is absent shows whether the hub lacks it, or only the cache.
     if not (weights := tensors.files(folder)):
         raise tensors.none_among(name, hub.file_names(name, revision))
@@ -82,15 +84,15 @@ def _read(name: str, folder: Path) -> Checkpoint:
     try:
         if quantization is not None:
             parsed(quantization)
-        config = dataclasses.replace(config, end_tokens=_end_tokens(folder))
-    except AclnnError as error:
+    except (AclnnError, TypeError) as error:
         raise ModelError(f"{name} has a quantization that is not read: {error.args[0]}") from None
+    try:
+        config = dataclasses.replace(config, end_tokens=_end_tokens(folder))
     except ModelError as error:  # which does not matter to scoring and tuning
         config = dataclasses.replace(config, generation_refusal=str(error))
-    spare = Settings(folder / CONFIG, {"num_nextn_predict_layers": 0} | entries)
-    return Checkpoint(
-        folder, family, config, quantization, spare.size("num_nextn_predict_layers", 0)
-    )
+    settings = Settings(folder / CONFIG, family.defaults | entries)
+    spare = settings.size(_SPARE) if settings.get(_SPARE) else 0
+    return Checkpoint(folder, family, config, quantization, spare)
 
 
 def _end_tokens(folder: Path) -> frozenset[int]:

@@ -10,11 +10,14 @@ FETCH_AGAIN = "correct it, or fetch the checkpoint again"
 class ModelError(ValueError):
     """A model or an adapter that cannot be read or run. The message is one line that says why."""
 
+    def __init__(self, message: str) -> None:
+        super().__init__(" ".join(message.splitlines()))  # a name from a file may hold anything
+
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
         return {**json.loads(path.read_bytes())}
-    except (OSError, ValueError, TypeError) as error:
+    except (OSError, ValueError, TypeError, RecursionError) as error:
         raise damaged(path, error) from None
 
 

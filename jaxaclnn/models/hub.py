@@ -14,7 +14,7 @@ from jaxaclnn.models.files import ModelError
 
 
 def file(name: str, file_name: str, revision: str | None) -> Path:
-    with _failures(name):
+    with _failures(name, revision):
         try:
             return Path(huggingface_hub.hf_hub_download(name, file_name, revision=revision))
         except errors.LocalEntryNotFoundError:
@@ -25,7 +25,7 @@ def file(name: str, file_name: str, revision: str | None) -> Path:
 
 def folder(name: str, patterns: list[str], revision: str | None) -> Path:
     """If the hub cannot be reached, it holds whatever part is in the cache."""
-    with _failures(name):
+    with _failures(name, revision):
         return Path(
             huggingface_hub.snapshot_download(name, allow_patterns=patterns, revision=revision)
         )
@@ -33,12 +33,12 @@ def folder(name: str, patterns: list[str], revision: str | None) -> Path:
 
 def file_names(name: str, revision: str | None) -> list[str]:
     """Never from the cache."""
-    with _failures(name):
+    with _failures(name, revision):
         return huggingface_hub.list_repo_files(name, revision=revision)
 
 
 @contextlib.contextmanager
-def _failures(name: str) -> Iterator[None]:
+def _failures(name: str, revision: str | None) -> Iterator[None]:
     """Turns whatever the hub's client raises, and the retries it logs, into one line."""
     level = logging.get_verbosity()
     logging.set_verbosity(logging.CRITICAL)
@@ -47,12 +47,12 @@ def _failures(name: str) -> Iterator[None]:
     except ModelError:
         raise
     except Exception as error:  # its HTTP library, and so the types, differ between versions
-        raise ModelError(_cause(name, error)) from None
+        raise ModelError(_cause(name, revision, error)) from None
     finally:
         logging.set_verbosity(level)
 
 
-def _cause(name: str, error: BaseException) -> str:
+def _cause(name: str, revision: str | None, error: BaseException) -> str:
     if isinstance(error, errors.LocalEntryNotFoundError):
         error = error.__cause__ or error  # why the hub was no help
     if isinstance(error, errors.GatedRepoError):
@@ -60,7 +60,7 @@ def _cause(name: str, error: BaseException) -> str:
     if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
         return f"{name} is no folder and no public model on the hub: check the name"
     if isinstance(error, errors.RevisionNotFoundError):
-        return f"{name} has no such revision: give a branch, a tag or a commit of its own"
+        return f"{name} has no revision {revision!r}: give one of its branches, tags or commits"
     if isinstance(error, errors.HfHubHTTPError):
         status = error.response.status_code
         advice = "run hf auth login" if status in (401, 403) else "try again later"

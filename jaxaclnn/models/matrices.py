@@ -2,43 +2,85 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, Literal
 
 import jax
 import numpy as np
 
 import jaxaclnn
-from jaxaclnn.models.files import FETCH_AGAIN, ModelError, one_line
+from jaxaclnn.models.files import FETCH_AGAIN, ModelError
 from jaxaclnn.models.tensors import Stored
 from jaxaclnn.moe.checkpoints.layouts import transposed
 from jaxaclnn.moe.weights import QuantizedWeights
 
-Module = dict[str, Stored]  # by the last part of each name
 _GROUP_SIZE = 128
+_ROUNDED_BITS = {"projection": 8, "ups": 4, "down": 4}
 
 
-def is_plain(module: Module) -> bool:
-    return "weight" in module and module["weight"].is_float
+@dataclasses.dataclass(frozen=True)
+class Module:
+    """A linear module of k inputs and n outputs that has not been read yet."""
+
+    name: str
+    tensors: dict[str, Stored]  # by the last part of each name
+    k: int
+    n: int
+    inputs_first: bool = False  # floats are stored as [k, n]
+
+    @property
+    def floats(self) -> Stored | None:
+        """Its matrix, unless that is quantized."""
+        weight = self.tensors.get("weight")
+        return weight if weight and weight.is_float else None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(x.nbytes for x in self.tensors.values())
+
+    def read(self, quantization: Any) -> Any:
+        if self.floats:
+            values = self.floats.read()
+            return (values if self.inputs_first else transposed(values))[None]
+        tensors = {part: tensor.read() for part, tensor in self.tensors.items()}
+        try:
+            weights = jaxaclnn.from_checkpoint([tensors], quantization)
+        except jaxaclnn.AclnnError as error:
+            raise ModelError(f"cannot read {self.name}: {error.args[0]}") from None
+        if (found := weights.shape[:0:-1]) != (wanted := (self.n, self.k)):
+            raise ModelError(f"{self.name} is {found}, not config.json's {wanted}: {FETCH_AGAIN}")
+        if isinstance(weights, jaxaclnn.Fp4Weights) and weights.divisor is not None:
+            # As the operators would, on the whole stack and at every call.
+            return dataclasses.replace(weights, factor=1 / weights.divisor, divisor=None)
+        return weights
 
 
-def read(module: Module, k: int, n: int, quantization: Any, inputs_first: bool = False) -> Any:
-    if is_plain(module):
-        values = module["weight"].read()
-        return (values if inputs_first else transposed(values))[None]
-    name = next(iter(module.values())).name
-    try:
-        tensors = {part: tensor.read() for part, tensor in module.items()}
-        weights = jaxaclnn.from_checkpoint([tensors], quantization)
-    except jaxaclnn.AclnnError as error:
-        raise ModelError(f"cannot read the module of {name}: {one_line(error)}") from None
-    if weights.shape[1:] != (k, n):
-        found = weights.shape[:0:-1]
-        raise ModelError(f"{name} holds {found}, not config.json's {(n, k)}: {FETCH_AGAIN}")
-    if isinstance(weights, jaxaclnn.Fp4Weights) and weights.divisor is not None:
-        # As the operators would, on the whole stack and at every call.
-        return dataclasses.replace(weights, factor=1 / weights.divisor, divisor=None)
-    return weights
+@dataclasses.dataclass(frozen=True)
+class Unread:
+    """Stands for a layer's matrices [e, k, n]."""
+
+    experts: list[list[Module]]  # each one's modules, side by side; a projection is one expert
+    role: Literal["projection", "router", "ups", "down"] = "projection"
+    heads: int = 1  # which each get their own columns, as experts
+
+    @property
+    def kind(self) -> Hashable:
+        """Equal for those that can be stacked."""
+        each = (sorted(module.tensors.items()) for module in self.experts[0])
+        return tuple(tuple((part, x.dtype, x.shape) for part, x in own) for own in each)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(x.nbytes for modules in self.experts for x in modules)
+
+    def bytes_held(self, rounds: bool, dtype: np.dtype) -> int:
+        """Roughly."""
+        bits = _ROUNDED_BITS.get(self.role, 32) if rounds else 8 * dtype.itemsize
+        return sum(
+            min(x.nbytes, x.k * x.n * bits // 8) if x.floats else x.nbytes
+            for own in self.experts
+            for x in own
+        )
 
 
 def joined(parts: Sequence[Any]) -> tuple[Any, ...]:
@@ -52,6 +94,7 @@ def joined(parts: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(parts)
 
 
+@jax.jit
 def in_int4(matrices: Any) -> Any:
     """Rounds floats. A matrix that groups do not divide gets a single one."""
     if isinstance(matrices, QuantizedWeights):
@@ -60,6 +103,7 @@ def in_int4(matrices: Any) -> Any:
     return jaxaclnn.quantize_int4(matrices, group_size=size)
 
 
+@jax.jit
 def in_int8(matrices: Any) -> Any:
     """Rounds floats, with a scale a column."""
     if isinstance(matrices, QuantizedWeights):

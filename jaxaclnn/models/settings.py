@@ -1,6 +1,5 @@
 """A checkpoint's config.json, read as transformers reads it, and what a family says of it."""
 
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,8 +24,9 @@ class Settings:
         return self.get(name)
 
     def number(self, name: str) -> float:
+        """Positive, and well within float32."""
         value = self.get(name)
-        self.require(type(value) in (int, float) and 0 < value < sys.float_info.max, name)
+        self.require(type(value) in (int, float) and 1e-30 < value < 1e30, name)
         return float(value)
 
     def flag(self, name: str) -> bool:
@@ -68,7 +68,7 @@ class Family(NamedTuple):
     `config` takes the settings and the fields of `Config` that all families read alike.
     """
 
-    defaults: dict[str, Any]  # transformers', for entries that a file may leave out
+    defaults: dict[str, Any]  # transformers'; other sizes must be in the file
     config: Callable[[Settings, dict[str, Any]], Config]
     router: tuple[str, ...] = ("mlp.gate",)
     up: tuple[str, ...] = ("mlp.experts.gate_up_proj",)  # all the experts in one tensor

@@ -1,6 +1,6 @@
 """Stacks experts and layers as they are read, and finds the loops that a model's layers make."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -10,29 +10,27 @@ from jaxaclnn.models.files import ModelError
 from jaxaclnn.moe.checkpoints.stacking import in_own_pages
 
 
-def stacked(read: Callable[[int], Any], numbers: Sequence[int], what: str) -> Any:
-    """The trees `read(number)` along a new first axis, with only one held apart at a time.
+def concatenated(pieces: Iterable[tuple[str, Any]], size: int, axis: int = 0) -> Any:
+    """Named trees, joined along an axis that ends up of this size. One at a time is held apart.
 
     A leaf that some trees lack is zeros in those, as the offsets of quantized weights must be.
     """
-    stacks: dict[int, np.ndarray] = {}
-    trees = set()
-
-    def add(place: int, tree: Any) -> None:
+    wholes: dict[int, np.ndarray] = {}
+    structures, start = set(), 0
+    for name, tree in pieces:
         leaves, structure = jax.tree.flatten(tree, is_leaf=lambda x: x is None)
-        trees.add(structure)
+        structures.add(structure)
+        stop = start + leaves[0].shape[axis]
         for index, leaf in ((i, x) for i, x in enumerate(leaves) if x is not None):
-            if index not in stacks:
-                stacks[index] = in_own_pages((len(numbers), *leaf.shape), leaf.dtype)
-            stack = stacks[index]
-            if len(trees) > 1 or (stack.shape[1:], stack.dtype) != (leaf.shape, leaf.dtype):
-                raise ModelError(f"{what} {numbers[0]} and {numbers[place]} differ in their format")
-            stack[place] = leaf
-
-    for place, number in enumerate(numbers):
-        add(place, read(number))
-    structure = trees.pop()
-    return jax.tree.unflatten(structure, map(stacks.get, range(structure.num_leaves)))
+            shape = (*leaf.shape[:axis], size, *leaf.shape[axis + 1 :])
+            if index not in wholes:
+                wholes[index] = in_own_pages(shape, leaf.dtype)
+            whole = wholes[index]
+            if len(structures) > 1 or (whole.shape, whole.dtype) != (shape, leaf.dtype):
+                raise ModelError(f"{name} has another format than the experts before it")
+            whole.swapaxes(0, axis)[start:stop] = np.asarray(leaf).swapaxes(0, axis)
+        start = stop
+    return jax.tree.unflatten(structure, map(wholes.get, range(structure.num_leaves)))
 
 
 def loops(kinds: Sequence[Hashable]) -> list[list[range]]:

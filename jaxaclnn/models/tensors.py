@@ -3,9 +3,10 @@
 import json
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,9 +19,11 @@ _FLOATS = {"F16": np.float16, "BF16": jnp.bfloat16, "F32": np.float32, "F64": np
 _TYPES = _FLOATS | {"F8_E4M3": jnp.float8_e4m3fn, "F8_E8M0": jnp.float8_e8m0fnu}
 _TYPES |= {f"{x}{8 * size}": f"{x.lower()}{size}" for x in "IU" for size in (1, 2, 4, 8)}
 _WEIGHT_SUFFIXES = (".bin", ".pt", ".pth", ".gguf", ".h5", ".msgpack", ".onnx", ".safetensors")
+_STRIP = 512  # rows; a multiple of what the head is padded to
 
 
-class Stored(NamedTuple):
+@dataclass(frozen=True)
+class Stored:
     """A tensor that has not been read yet."""
 
     path: Path
@@ -34,13 +37,28 @@ class Stored(NamedTuple):
         return self.dtype in _FLOATS
 
     @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * np.dtype(self._type()).itemsize
+        return self.size * np.dtype(self._type()).itemsize
 
     def at(self, index: int) -> "Stored":
         """One entry of its first axis."""
         start = self.start + index * (self.nbytes // self.shape[0])
-        return self._replace(shape=self.shape[1:], start=start)
+        return replace(self, shape=self.shape[1:], start=start)
+
+    def strips(self) -> Iterator["Stored"]:
+        """Some rows at a time, since an embedding may be much of its model."""
+        rows, *rest = self.shape
+        for row in range(0, rows, _STRIP):
+            yield replace(self.at(row), shape=(min(_STRIP, rows - row), *rest))
+
+    def equals(self, other: "Stored") -> bool:
+        pairs = zip(self.strips(), other.strips(), strict=True)
+        is_alike = (self.dtype, self.shape) == (other.dtype, other.shape)
+        return is_alike and all(x.read().tobytes() == y.read().tobytes() for x, y in pairs)
 
     def require_floats(self, *shape: int) -> "Stored":
         if not self.is_float:
@@ -55,8 +73,12 @@ class Stored(NamedTuple):
 
     def read(self) -> np.ndarray:
         """safetensors' own loaders lack FP8, and would keep a whole file's pages mapped."""
-        octets = np.fromfile(self.path, np.uint8, self.nbytes, offset=self.start)
-        values = octets.view(self._type()).reshape(self.shape)
+        dtype = self._type()
+        try:
+            octets = np.fromfile(self.path, np.uint8, self.nbytes, offset=self.start)
+            values = octets.view(dtype).reshape(self.shape)
+        except (OSError, ValueError) as error:
+            raise damaged(self.path, error) from None
         if self.is_float and not _is_finite(values):
             raise ModelError(f"{self.name} holds NaN or infinity: {FETCH_AGAIN}")
         return values.astype(np.float32) if self.dtype == "F64" else values
@@ -67,10 +89,16 @@ class Stored(NamedTuple):
         return _TYPES[self.dtype]
 
 
+Modules = dict[str, dict[str, Stored]]  # by the module, and then the last part of the name
+
+
 def _is_finite(values: np.ndarray) -> bool:
-    """By the bits without the sign, since NumPy has no fast loop for floats of 16 bits."""
-    bits = f"u{values.itemsize}"
-    return (values.view(bits) << 1).max(initial=0) < np.array(np.inf, values.dtype).view(bits) << 1
+    """By the bits, since NumPy has no fast loop for floats of 16 bits. Each sign has its view."""
+    views = (np.inf, f"i{values.itemsize}"), (-np.inf, f"u{values.itemsize}")
+    return all(
+        values.view(bits).max(initial=0) < np.array(end, values.dtype).view(bits)
+        for end, bits in views
+    )
 
 
 def files(folder: Path) -> list[Path]:
@@ -106,7 +134,7 @@ def header(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
         with path.open("rb") as file, safetensors.safe_open(path, "numpy"):  # which checks it
             size = int.from_bytes(file.read(8), "little")
             entries = json.loads(file.read(size))
-    except (OSError, safetensors.SafetensorError) as error:
+    except (OSError, ValueError, safetensors.SafetensorError) as error:
         raise damaged(path, error) from None
     metadata = entries.pop("__metadata__", None) or {}
     return {
@@ -115,9 +143,9 @@ def header(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
     }, metadata
 
 
-def modules(paths: Iterable[Path]) -> dict[str, dict[str, Stored]]:
-    """Every tensor of these files, by its module and the last part of its name."""
-    found: dict[str, dict[str, Stored]] = {}
+def modules(paths: Iterable[Path]) -> Modules:
+    """Every tensor of these files."""
+    found: Modules = {}
     for tensor in (x for path in paths for x in header(path)[0].values()):
         # Experts in one tensor are a bare parameter, with suffixes for what goes with it.
         bare = re.fullmatch(r"(.*\.experts\.(?:gate_up|down)_proj)_?(\w*)", tensor.name)

@@ -33,7 +33,7 @@ def read(path: Path, entries: dict[str, Any]) -> tuple[Family, Config]:
     """From the `entries` of config.json."""
     Settings(path, entries).only("model_type", *FAMILIES)
     family = FAMILIES[entries["model_type"]]
-    given = {x: value for x, value in entries.items() if value or x != "rope_parameters"}
+    given = {x: value for x, value in entries.items() if (x, value) != ("rope_parameters", None)}
     settings = Settings(path, _DEFAULTS | family.defaults | given)
     settings.only("hidden_act", "silu", "swish", None)
     settings.only("is_causal", True, None)

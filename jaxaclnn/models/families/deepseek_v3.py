@@ -13,6 +13,7 @@ def _config(settings: Settings, common: dict[str, Any]) -> Config:
     settings.only("scoring_func", "sigmoid", None)
     settings.only("topk_method", "noaux_tc", None)
     settings.only("moe_layer_freq", 1, None)
+    settings.only("num_key_value_heads", common["heads"], None)
     latent = Latent(
         settings.size("kv_lora_rank"),
         settings.size_or("q_lora_rank", 0),
@@ -52,6 +53,13 @@ FAMILY = Family(
         "q_lora_rank": 1536,
         "rope_interleave": True,
         "norm_topk_prob": True,
+        "num_experts_per_tok": 8,
+        "n_group": 8,
+        "topk_group": 4,
+        "routed_scaling_factor": 2.5,
+        "first_k_dense_replace": 3,
+        "n_shared_experts": 1,
+        "num_nextn_predict_layers": 1,
         "max_position_embeddings": 4096,
     },
     _config,

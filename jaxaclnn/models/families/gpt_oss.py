@@ -26,6 +26,8 @@ _YARN = {"factor": 32.0, "truncate": False, "original_max_position_embeddings": 
 FAMILY = Family(
     {
         "head_dim": 64,
+        "num_key_value_heads": 8,
+        "num_experts_per_tok": 4,
         "sliding_window": 128,
         "attention_bias": True,
         "swiglu_alpha": 1.702,

@@ -21,7 +21,8 @@ def _config(settings: Settings, common: dict[str, Any]) -> Config:
 
 _MULTIPLIERS = "attention_multiplier", "embedding_multiplier", "residual_multiplier"
 FAMILY = Family(
-    dict.fromkeys((*_MULTIPLIERS, "logits_scaling"), 1.0) | {"max_position_embeddings": 2048},
+    dict.fromkeys((*_MULTIPLIERS, "logits_scaling"), 1.0)
+    | {"num_experts_per_tok": 2, "max_position_embeddings": 2048},
     _config,
     router=("block_sparse_moe.router", "block_sparse_moe.router.layer"),
     up=("block_sparse_moe.experts.gate_up_proj", "block_sparse_moe.input_linear"),

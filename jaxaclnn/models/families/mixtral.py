@@ -17,7 +17,13 @@ def _config(settings: Settings, common: dict[str, Any]) -> Config:
 
 
 FAMILY = Family(
-    {"rms_norm_eps": 1e-5, "rope_theta": 1e6, "max_position_embeddings": 131_072},
+    {
+        "num_key_value_heads": 8,
+        "num_experts_per_tok": 2,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 1e6,
+        "max_position_embeddings": 131_072,
+    },
     _config,
     router=("mlp.gate", "block_sparse_moe.gate"),
     each_expert=tuple(f"block_sparse_moe.experts.{{}}.{x}" for x in ("w1", "w3", "w2")),

@@ -20,4 +20,6 @@ def _config(settings: Settings, common: dict[str, Any]) -> Config:
     )
 
 
-FAMILY = Family({"rms_norm_eps": 1e-5, "max_position_embeddings": 4096}, _config)
+FAMILY = Family(
+    {"num_experts_per_tok": 8, "rms_norm_eps": 1e-5, "max_position_embeddings": 4096}, _config
+)

@@ -23,5 +23,12 @@ def _config(settings: Settings, common: dict[str, Any]) -> Config:
 
 
 FAMILY = Family(
-    {"decoder_sparse_step": 1, "sliding_window": 4096, "max_position_embeddings": 32_768}, _config
+    {
+        "num_key_value_heads": 4,
+        "num_experts_per_tok": 8,
+        "decoder_sparse_step": 1,
+        "sliding_window": 4096,
+        "max_position_embeddings": 32_768,
+    },
+    _config,
 )
