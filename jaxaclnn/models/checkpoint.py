@@ -63,7 +63,7 @@ def find(name: str, revision: str | None = None) -> Checkpoint:
     if not (weights := tensors.files(folder)):
         raise tensors.none_among(name, hub.file_names(name, revision))
     for path in weights:
-        if not path.exists():
+        if not os.path.exists(path):
             hub.file(name, path.name, revision)
     return _read(name, folder)
 

@@ -54,17 +54,18 @@ def load(
 def read(found: Checkpoint, weights: str | None = None, dtype: DTypeLike = jnp.float32) -> Model:
     table, layers, norm, head = matching.matched(found)
     rounds, dtype = weights is not None, np.dtype(dtype)
-    tables = [] if head.floats is table and not rounds else [table]  # the head's floats may serve
+    has_table = rounds or head.floats is not table  # or else the head's floats serve as it
     unread = [Unread([[head]]), *(x for x in jax.tree.leaves(layers) if isinstance(x, Unread))]
-    needed = sum(x.nbytes for x in tables) + sum(x.bytes_held(rounds, dtype) for x in unread)
+    table_bytes = table.nbytes if has_table else 0
+    needed = table_bytes + sum(x.bytes_held(rounds, dtype) for x in unread)
     memory.require_room(needed, "the weights take", "use a smaller or a quantized model")
 
-    total = sum(x.nbytes for x in (*tables, *unread))
+    total = table_bytes + sum(x.nbytes for x in unread)
     with tqdm(desc="loading", total=total, unit="B", unit_scale=True) as bar:
         reader = _Reader(found.quantization, rounds, dtype, bar.update)
         # The head is first, since a quantized one is read whole, in room that the rest will take.
         output = Projection(jax.device_put(reader.head(head)), ((head.name, head.n),))
-        embedding = jax.device_put(reader.table(table)) if tables else None
+        embedding = jax.device_put(reader.table(table)) if has_table else None
         loops = tuple(
             tuple(jax.tree.map(reader.stack, *(layers[i] for i in numbers)) for numbers in loop)
             for loop in stacks.loops([_kind(layer) for layer in layers])

@@ -135,7 +135,8 @@ class _Matcher:
     def router(self) -> dict[str, Any]:
         config, names = self.config, self.found.family.router
         name, count = names[0], config.experts  # adapters know it by the first
-        self.modules[self.prefix + name] = self.modules.pop(self.prefix + self.one_of(names))
+        if not self.has(name):
+            self.modules[self.prefix + name] = self.modules.pop(self.prefix + self.one_of(names))
         parts: dict[str, Any] = {}
         if config.router.scoring == "sigmoid":
             parts["choice_bias"] = self.vector(name, count, part="e_score_correction_bias")

@@ -76,7 +76,8 @@ def _gain(settings: Settings, strength: float) -> float:
 
 def turns(rotary: Rotary, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The cosines and sines, [T, 1, pairs], which serve every layer."""
-    angles = jnp.outer(positions.astype(jnp.float32), np.float32(rotary.frequencies))[:, None]
+    frequencies = jnp.asarray(rotary.frequencies, jnp.float32)
+    angles = jnp.outer(positions.astype(jnp.float32), frequencies)[:, None]
     return jnp.cos(angles) * rotary.scale, jnp.sin(angles) * rotary.scale
 
 

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 from jaxaclnn.models.files import FETCH_AGAIN, ModelError
 from jaxaclnn.models.model import Config
 
+_EACH_EXPERT = tuple(f"mlp.experts.{{}}.{x}_proj" for x in ("gate", "up", "down"))
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -73,7 +75,5 @@ class Family(NamedTuple):
     router: tuple[str, ...] = ("mlp.gate",)
     up: tuple[str, ...] = ("mlp.experts.gate_up_proj",)  # all the experts in one tensor
     down: tuple[str, ...] = ("mlp.experts.down_proj",)
-    each_expert: tuple[str, ...] = tuple(
-        f"mlp.experts.{{}}.{x}_proj" for x in ("gate", "up", "down")
-    )
+    each_expert: tuple[str, ...] = _EACH_EXPERT
     inputs_first: bool = False  # float experts are stored as [e, k, n]

@@ -30,7 +30,7 @@ def concatenated(pieces: Iterable[tuple[str, Any]], size: int, axis: int = 0) ->
                 raise ModelError(f"{name} has another format than the experts before it")
             whole.swapaxes(0, axis)[start:stop] = np.asarray(leaf).swapaxes(0, axis)
         start = stop
-    return jax.tree.unflatten(structure, map(wholes.get, range(structure.num_leaves)))
+    return jax.tree.unflatten(structure, map(wholes.get, range(len(leaves))))
 
 
 def loops(kinds: Sequence[Hashable]) -> list[list[range]]:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -110,7 +111,7 @@ def files(folder: Path) -> list[Path]:
         except (TypeError, KeyError, AttributeError):
             raise ModelError(f"{index} has no valid weight_map: {FETCH_AGAIN}") from None
         # Saving in one file over an earlier save removes the shards, but not their index.
-        if not single.exists() or any(path.exists() for path in listed):
+        if not single.exists() or any(map(os.path.exists, listed)):
             return sorted(listed)
     if single.exists():
         return [single]

@@ -22,7 +22,7 @@ def _config(settings: Settings, common: dict[str, Any]) -> Config:
     )
     head_size = settings.size("qk_nope_head_dim") + latent.rotated_size
     turning = rotary.read(settings, latent.rotated_size)
-    attention = {
+    common |= {
         "head_size": head_size,
         "attention_scale": head_size**-0.5 * rotary.gain_of_all_features(settings) ** 2,
         "rotary": turning._replace(interleaved=settings.flag("rope_interleave")),
@@ -30,7 +30,7 @@ def _config(settings: Settings, common: dict[str, Any]) -> Config:
     dense = min(settings.size("first_k_dense_replace", least=0), len(common["windows"]))
     expert_size = settings.size("moe_intermediate_size")
     return Config(
-        **common | attention,
+        **common,
         latent=latent,
         experts=settings.count_of_experts("num_local_experts", "n_routed_experts"),
         expert_size=expert_size,
@@ -53,6 +53,7 @@ FAMILY = Family(
         "q_lora_rank": 1536,
         "rope_interleave": True,
         "norm_topk_prob": True,
+        "num_key_value_heads": 128,
         "num_experts_per_tok": 8,
         "n_group": 8,
         "topk_group": 4,

@@ -11,8 +11,9 @@ def _config(settings: Settings, common: dict[str, Any]) -> Config:
     kinds = settings.get("layer_types") or (["sliding_attention", None] * layers)[:layers]
     settings.require(isinstance(kinds, list) and len(kinds) == layers, "layer_types")
     windows = [settings.size("sliding_window") if x == "sliding_attention" else 0 for x in kinds]
+    common["windows"] = tuple(windows)
     return Config(
-        **common | {"windows": tuple(windows)},
+        **common,
         sinks=True,
         experts=settings.count_of_experts("num_experts", "num_local_experts"),
         expert_size=settings.size("intermediate_size"),

@@ -8,8 +8,9 @@ from jaxaclnn.models.settings import Family, Settings
 
 def _config(settings: Settings, common: dict[str, Any]) -> Config:
     settings.only("sliding_window", None)
+    common["attention_scale"] = settings.number("attention_multiplier")
     return Config(
-        **common | {"attention_scale": settings.number("attention_multiplier")},
+        **common,
         experts=settings.size("num_local_experts"),
         expert_size=settings.size("intermediate_size"),
         router=Router(settings.size("num_experts_per_tok")),

@@ -7,9 +7,10 @@ from jaxaclnn.models.settings import Family, Settings
 
 
 def _config(settings: Settings, common: dict[str, Any]) -> Config:
-    windows = (settings.size_or("sliding_window", 0),) * len(common["windows"])
+    common["attention_bias"] = False
+    common["windows"] = (settings.size_or("sliding_window", 0),) * len(common["windows"])
     return Config(
-        **common | {"windows": windows, "attention_bias": False},
+        **common,
         experts=settings.count_of_experts("num_experts", "num_local_experts"),
         expert_size=settings.size("intermediate_size"),
         router=Router(settings.size("num_experts_per_tok")),

@@ -9,8 +9,9 @@ from jaxaclnn.models.settings import Family, Settings
 def _config(settings: Settings, common: dict[str, Any]) -> Config:
     layers, step = range(len(common["windows"])), settings.size("decoder_sparse_step")
     window = settings.size_or("sliding_window", 0) if settings.flag("use_sliding_window") else 0
+    common["windows"] = (window,) * len(layers)
     return Config(
-        **common | {"windows": (window,) * len(layers)},
+        **common,
         qk_norm="each head",
         experts=settings.count_of_experts("num_local_experts", "num_experts"),
         expert_size=settings.size("moe_intermediate_size"),
