@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from jaxaclnn.models import ModelError
+
 WORDS = ["?", "<s>", "the", "cat", "sat", "on", "a", "mat", "and", "café", "."]
 CONFIG = {
     "model_type": "granitemoe",
@@ -122,3 +124,9 @@ def float64_losses(float64_logits):
         return np.log(np.exp(logits).sum(1)) - logits[range(len(logits)), ids[1:]]
 
     return losses
+
+
+def assert_refused(cause, function, *arguments, **options):
+    with pytest.raises(ModelError) as raised:
+        function(*arguments, **options)
+    assert cause in str(raised.value) and "\n" not in str(raised.value)
