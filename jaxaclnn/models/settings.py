@@ -1,6 +1,5 @@
 """A checkpoint's config.json, read as transformers reads it, and what a family says of it."""
 
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +7,8 @@ from typing import Any, NamedTuple
 
 from jaxaclnn.models.files import FETCH_AGAIN, ModelError
 from jaxaclnn.models.model import Config
+
+_EACH_EXPERT = tuple(f"mlp.experts.{{}}.{x}_proj" for x in ("gate", "up", "down"))
 
 
 @dataclass(frozen=True)
@@ -25,8 +26,9 @@ class Settings:
         return self.get(name)
 
     def number(self, name: str) -> float:
+        """Positive, and well within float32."""
         value = self.get(name)
-        self.require(type(value) in (int, float) and 0 < value < sys.float_info.max, name)
+        self.require(type(value) in (int, float) and 1e-30 < value < 1e30, name)
         return float(value)
 
     def flag(self, name: str) -> bool:
@@ -68,12 +70,10 @@ class Family(NamedTuple):
     `config` takes the settings and the fields of `Config` that all families read alike.
     """
 
-    defaults: dict[str, Any]  # transformers', for entries that a file may leave out
+    defaults: dict[str, Any]  # transformers'; other sizes must be in the file
     config: Callable[[Settings, dict[str, Any]], Config]
     router: tuple[str, ...] = ("mlp.gate",)
     up: tuple[str, ...] = ("mlp.experts.gate_up_proj",)  # all the experts in one tensor
     down: tuple[str, ...] = ("mlp.experts.down_proj",)
-    each_expert: tuple[str, ...] = tuple(
-        f"mlp.experts.{{}}.{x}_proj" for x in ("gate", "up", "down")
-    )
+    each_expert: tuple[str, ...] = _EACH_EXPERT
     inputs_first: bool = False  # float experts are stored as [e, k, n]
