@@ -37,8 +37,8 @@ def signature(function):
 
 
 def described(name, value):
-    if not callable(value):
-        yield name if inspect.ismodule(value) else f"{name} = {value!r}"
+    if not callable(value) or value is models.ModelError:  # which has a built-in's signature
+        yield name if inspect.ismodule(value) or callable(value) else f"{name} = {value!r}"
         return
     yield name + signature(value)
     ours = [x for x in getattr(value, "__mro__", ()) if x.__module__.startswith("jaxaclnn")]

@@ -62,8 +62,8 @@ def test_the_gradient_by_every_weight_is_the_slope(folder, tokens, rng):
         moved = jax.tree.map(lambda x, to: x + step * to, model, way)
         return models.log_probs(moved, tokens, OFFSETS).sum()
 
-    slope = (total(1e-3) - total(-1e-3)) / 2e-3
-    assert_close(jax.grad(total)(0.0), slope, 0.01)
+    slope = (total(0.005) - total(-0.005)) / 0.01
+    assert abs(jax.grad(total)(0.0) - slope) < 0.002 < abs(slope) / 10
 
 
 def test_w4a8_has_no_gradient(folder, tokens):
