@@ -47,7 +47,7 @@ def compare(python: str, name: str, dtype: str, batch: Batch, report: dict) -> N
     call = {"tokens": batch.tokens.tolist(), "offsets": sorted(set(batch.offsets.tolist()))}
     call |= {"model": name, "dtype": dtype, "rank": RANK}
     timing.heading(f"A step of {tune.STEP_TOKENS} tokens with {dtype} activations")
-    for experts, remat in itertools.product(("grouped_mm",), (False, True)):
+    for experts, remat in itertools.product(("grouped_mm", "eager"), (False, True)):
         with peers.process("torch", python) as ask:
             theirs = functools.partial(ask, "tuning_step", **call, experts=experts, remat=remat)
             seconds = timing.race({"ours": ours, "theirs": theirs}, rounds=3)

@@ -14,6 +14,7 @@ from jaxaclnn.core.transforms import full, vary, varying_axes
 _TINY_MATRICES = 128  # entries; below 100, XLA on a GPU rounds each product to its operands' type
 _EXACT_TERMS = 1024  # so many products of int8 sum to at most 2^24, which float32 holds exactly
 _MOST_COMPARED_SEGMENTS = 128
+_BRANCHES = 4
 
 
 def contract(subscripts: str, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
@@ -52,19 +53,24 @@ def reduce_in_order(operation: jnp.ufunc, x: jax.Array) -> jax.Array:
     the operations around it along, and that library has another `exp`.
     """
 
-    def by_halves(x: jax.Array) -> jax.Array:
+    def plain(x: jax.Array) -> jax.Array:
+        return operation.reduce(x, axis=1)
+
+    @jax.custom_jvp
+    def as_a_tree(x: jax.Array) -> jax.Array:
         # This keeps products from being fused into the sums at some sizes. jax 0.10 drops barriers.
         x = jnp.where(jnp.isnan(x), jnp.nan, x)
-        while x.shape[1] > 1:
-            half = x.shape[1] // 2
-            first, second, odd = lax.split(x, (half, half, x.shape[1] % 2), 1)
-            x = jnp.concatenate([operation(first, second), odd], 1)
+        while (size := x.shape[1]) > 1:
+            count = min(size, _BRANCHES)
+            *parts, rest = lax.split(x, (*[size // count] * count, size % count), 1)
+            x = jnp.concatenate([functools.reduce(operation, parts), rest], 1)
         return x.squeeze(1)
 
-    plain = functools.partial(operation.reduce, axis=1)
+    # XLA would take minutes to compile the tree's own gradient.
+    as_a_tree.defjvp(lambda xs, tangents: (as_a_tree(*xs), jax.jvp(plain, xs, tangents)[1]))
     if x.shape[1] == 0 or sharding.spec_of(x)[1]:
         return plain(x)
-    return lax.platform_dependent(x, cpu=by_halves, default=plain)
+    return lax.platform_dependent(x, cpu=as_a_tree, default=plain)
 
 
 def operand_type(dtype: DTypeLike) -> DTypeLike:
