@@ -105,7 +105,7 @@ OLDEST_ONLY = "tokenizers<1; python_version == '3.11'"
 
 TEST_RUNNER = pytest pytest-xdist hypothesis flatbuffers
 TOOLS = ".[test,lint,docs,notebooks]"
-GPU_COMPILER = ".[gpu-compiler]" $(TEST_RUNNER)
+GPU_COMPILER = ".[gpu-compiler,models]" $(TEST_RUNNER)
 TORCH = ".[demo]" $(TEST_RUNNER) torch==2.13.0 transformers peft torchao flax
 TORCH += compressed-tensors gptqmodel==7.6.0 autoawq nvidia-modelopt
 # PEFT asks for it wherever gptqmodel is installed.

@@ -130,12 +130,13 @@ def tuning_step(tokens: list[int], offsets: list[int], **setup: Any) -> float:
 
 
 @functools.lru_cache(1)
-def _tuned(model: str, dtype: str, rank: int, experts: str, remat: bool) -> tuple[Any, Any]:
+def _tuned(model: str, dtype: str, rank: int, remat: bool) -> tuple[Any, Any]:
+    """transformers' other way to run experts on a CPU, "eager", is several times slower."""
     import peft
     import transformers
 
     network = transformers.AutoModelForCausalLM.from_pretrained(
-        model, dtype=getattr(torch, dtype), experts_implementation=experts
+        model, dtype=getattr(torch, dtype), experts_implementation="grouped_mm"
     )
     if remat:
         network.gradient_checkpointing_enable({"use_reentrant": False})

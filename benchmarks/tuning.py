@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import itertools
 import json
 import subprocess
 import sys
@@ -43,32 +42,21 @@ def our_timer(name: str, dtype: str, batch: Batch) -> timing.Timer:
 
 def compare(python: str, name: str, dtype: str, batch: Batch, report: dict) -> None:
     """Each of the peer's settings has a process of its own, and takes turns with ours."""
-    ours, runs = our_timer(name, dtype, batch), []
+    ours, own = our_timer(name, dtype, batch), report["peak_memory_bytes"]
     call = {"tokens": batch.tokens.tolist(), "offsets": sorted(set(batch.offsets.tolist()))}
     call |= {"model": name, "dtype": dtype, "rank": RANK}
     timing.heading(f"A step of {tune.STEP_TOKENS} tokens with {dtype} activations")
-    for experts, remat in itertools.product(("grouped_mm", "eager"), (False, True)):
+    for remat in (False, True):
         with peers.process("torch", python) as ask:
-            theirs = functools.partial(ask, "tuning_step", **call, experts=experts, remat=remat)
-            seconds = timing.race({"ours": ours, "theirs": theirs}, rounds=3)
-            runs.append((seconds["theirs"] / seconds["ours"], ask("peak_memory")))
-        label = f"PEFT with {experts} experts" + " and remat" * remat
-        timing.line(label, runs[-1][0], "{ours:.2f} s, peer {theirs:.2f} s".format(**seconds))
-        own, peak = report["peak_memory_bytes"], runs[-1][1]
-        timing.line(
-            "  our peak memory over its",
-            own / peak,
-            f"{own / 1e9:.2f} GB, peer {peak / 1e9:.2f} GB",
-        )
-    speedup, peak = min(runs)
-    timing.line("speed over its fastest setting", speedup, "", least=2)
-    timing.line(
-        "peak memory over that setting's", report["peak_memory_bytes"] / peak, "", most=0.25
-    )
+            theirs = functools.partial(ask, "tuning_step", **call, remat=remat)
+            seconds, peak = timing.race({"ours": ours, "peer": theirs}, 3), ask("peak_memory")
+        peer, most = ("PEFT with remat", None) if remat else ("PEFT", 0.25)
+        timing.speedup(f"speed over {peer}", seconds["ours"], seconds["peer"], least=2)
+        detail = f"{own / 1e9:.2f} GB, peer {peak / 1e9:.2f} GB"
+        timing.line(f"peak memory over {peer}", own / peak, detail, most=most)
+    before, after = report["perplexity"].values()
     print(
-        "  30 steps take the held-out perplexity from {before:.2f} to {after:.2f}".format(
-            **report["perplexity"]
-        )
+        f"  {report['steps']} steps take the held-out perplexity from {before:.2f} to {after:.2f}"
     )
 
 

@@ -58,7 +58,7 @@ def find(name: str, revision: str | None = None) -> Checkpoint:
     hub.file(name, CONFIG, revision)
     settings = [CONFIG, _MODELOPT, ADAPTER, _GENERATION]
     _read(name, hub.folder(name, settings, revision))
-    folder = hub.folder(name, [*settings, tensors.INDEX, tensors.FILES], revision)
+    folder = hub.folder(name, [*settings, tensors.INDEX, tensors.FILES], revision, bar=True)
     # Asking for what is absent shows whether the hub lacks it, or only the cache.
     if not (weights := tensors.files(folder)):
         raise tensors.none_among(name, hub.file_names(name, revision))

@@ -12,12 +12,14 @@ import jax.numpy as jnp
 from jax import lax
 
 import jaxaclnn
-from jaxaclnn.core.numerics import reduce_in_order
+from jaxaclnn.core.numerics import contract, reduce_in_order
 from jaxaclnn.core.transforms import forbid_gradient
+from jaxaclnn.dispatch import chips
 from jaxaclnn.models import placement, rotary
 from jaxaclnn.models.adapters import Adapter, Adapters
 from jaxaclnn.models.matrices import by_head
-from jaxaclnn.models.model import Experts, Layer, Model, Projection, is_matrix, layer_numbers
+from jaxaclnn.models.model import Experts, Layer, Model, is_matrix, layer_numbers
+from jaxaclnn.moe.weights import QuantizedWeights
 
 Cache = tuple[jax.Array, ...]  # keys and values, or the latent: [layers, pages, page size, N, D]
 _TAKE_INT8 = jaxaclnn.Int4Weights, jaxaclnn.Int8Weights, jaxaclnn.Fp4Weights
@@ -189,8 +191,7 @@ def _mixture(context: _Context, layer: Layer, experts: Experts, h: jax.Array) ->
     ids, weights = jaxaclnn.choose_experts(
         scores, **config.router._asdict(), bias=layer.choice_bias
     )
-    is_token = jnp.arange(len(h), dtype=jnp.int32) < context.batch.offsets[-1]
-    ids = jnp.where(is_token[:, None], ids, -1)  # padding costs the experts nothing
+    ids = jnp.where(_is_token(h, context.batch.offsets[-1]), ids, -1)  # padding costs nothing
 
     def adapted(name: str, *parts: Any) -> Any:
         if adapter := context.adapters.get(name):
@@ -221,7 +222,6 @@ def _clamped_swiglu(alpha: float, limit: float, hidden: jax.Array) -> jax.Array:
 
 def _projected(context: _Context, modules: Any, x: jax.Array, exactly: bool = False) -> list[Any]:
     """Each module's output in float32, with its adapter's term."""
-    assert isinstance(modules, Projection)
     model, used = context.model, context.batch.offsets[-1]
     out = jnp.concatenate([_product(model, x, w, used, exactly) for w in modules.matrices], 1)
     out = out if modules.bias is None else out + modules.bias[None]
@@ -236,15 +236,23 @@ def _projected(context: _Context, modules: Any, x: jax.Array, exactly: bool = Fa
 
 
 def _product(model: Model, x: jax.Array, matrix: Any, used: Any, exactly: bool = False) -> Any:
-    """By the grouped matmul, which skips padding and, unlike XLA's dot, treats all rows alike."""
+    """With one matrix [1, k, n], in float32; zeros past the first `used` rows."""
     if callable(matrix):
         return matrix(x)
     if not exactly and _takes_int8(model, matrix):
         rows, scale = jaxaclnn.quantize_int8(x)
         return jaxaclnn.grouped_matmul(rows, matrix, [used], x_scale=scale)
-    return jaxaclnn.grouped_matmul(
-        x.astype(jnp.float32 if exactly else model.dtype), matrix, [used]
-    )
+    x = x.astype(jnp.float32 if exactly else model.dtype)
+    stored = getattr(matrix, "stack", matrix)
+    # On a CPU, XLA's dot would copy the layer, and round a row by the number of rows.
+    if chips.traced_for(x).is_cpu or isinstance(stored, QuantizedWeights):
+        return jaxaclnn.grouped_matmul(x, matrix, [used])
+    own = stored[0] if stored is matrix else stored[matrix.number, 0]
+    return contract("mk,kn->mn", jnp.where(_is_token(x, used), x, 0), own)
+
+
+def _is_token(x: jax.Array, used: Any) -> jax.Array:
+    return jnp.arange(len(x), dtype=jnp.int32)[:, None] < used
 
 
 def _takes_int8(model: Model, *matrices: Any) -> bool:

@@ -5,12 +5,18 @@ import errno
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub import constants, errors
-from huggingface_hub.utils import logging
+from huggingface_hub.utils import logging, tqdm
 
 from jaxaclnn.models.files import ModelError
+
+
+class _NoBar(tqdm):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})
 
 
 def file(name: str, file_name: str, revision: str | None) -> Path:
@@ -23,12 +29,11 @@ def file(name: str, file_name: str, revision: str | None) -> Path:
             raise ModelError(f"{name} has no {file_name}: check the name") from None
 
 
-def folder(name: str, patterns: list[str], revision: str | None) -> Path:
+def folder(name: str, patterns: list[str], revision: str | None, *, bar: bool = False) -> Path:
     """If the hub cannot be reached, it holds whatever part is in the cache."""
+    options: dict[str, Any] = {"revision": revision, "tqdm_class": None if bar else _NoBar}
     with _failures(name, revision):
-        return Path(
-            huggingface_hub.snapshot_download(name, allow_patterns=patterns, revision=revision)
-        )
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, **options))
 
 
 def file_names(name: str, revision: str | None) -> list[str]:

@@ -64,6 +64,14 @@ def test_samples_follow_the_temperature_and_not_the_batch(folder, float64_log_pr
     assert first == again != other
 
 
+def test_with_x64_and_a_key_of_the_old_kind(folder):
+    options = {"new_tokens": 3, "temperature": 1.0}
+    want = models.generate(model := models.load(folder), PROMPTS, key=jax.random.key(1), **options)
+    with jax.enable_x64(True):
+        got = models.generate(model, PROMPTS, key=jax.random.PRNGKey(1), **options)
+    assert [x.tokens for x in got] == [x.tokens for x in want]
+
+
 @pytest.mark.optimized
 def test_a_step_copies_neither_weights_nor_cache(folder):
     model = models.load(folder, weights="w4a8")

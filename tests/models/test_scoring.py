@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import types
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,8 @@ from jax.experimental import checkify
 
 from jaxaclnn import models
 from jaxaclnn.demo import tiny
+from jaxaclnn.dispatch.chips import Chip
+from jaxaclnn.models import decoder
 from tests.support import assert_close, assert_same_bits, refused, scratch_bytes
 
 pytestmark = pytest.mark.extended
@@ -64,6 +67,23 @@ def test_the_gradient_by_every_weight_is_the_slope(folder, tokens, rng):
 
     slope = (total(0.005) - total(-0.005)) / 0.01
     assert abs(jax.grad(total)(0.0) - slope) < 0.002 < abs(slope) / 10
+
+
+def test_the_dots_that_an_accelerator_gets(folder, tokens, float64_logits, monkeypatch):
+    elsewhere = types.SimpleNamespace(traced_for=lambda _: Chip("NVIDIA H100"))
+    monkeypatch.setattr(decoder, "chips", elsewhere)
+    jax.clear_caches()
+    got = models.logits(models.load(folder), tokens, OFFSETS)
+    jax.clear_caches()
+    assert_close(got, wanted_logits(float64_logits, tokens))
+
+
+def test_batches_that_a_mesh_splits(folder, tokens, float64_logits):
+    model, want = models.load(folder), wanted_logits(float64_logits, tokens)
+    with jax.set_mesh(jax.make_mesh((2,), ("data",))):
+        batches = jax.device_put(np.stack([tokens, tokens]), jax.P("data"))
+        each = jax.vmap(models.logits, (None, 0, None))
+        assert_close(jax.jit(each)(model, batches, np.array(OFFSETS)), [want, want])
 
 
 def test_w4a8_has_no_gradient(folder, tokens):
