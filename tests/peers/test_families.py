@@ -5,7 +5,9 @@ import pytest
 import safetensors.torch
 
 from jaxaclnn import models
+from jaxaclnn.models import generation
 from tests.peers import tiny_models
+from tests.support import mesh
 
 
 @pytest.mark.parametrize("family", tiny_models.SETTINGS)
@@ -31,3 +33,21 @@ def test_logits_and_greedy_tokens(family, tmp_path, rng):
     np.testing.assert_array_equal(
         models.logits(models.load(tmp_path), *tiny_models.packed(prompts)), got
     )
+
+
+@pytest.mark.parametrize(("family", "attention_ranks"), [("gpt_oss", None), ("deepseek_v3", 1)])
+def test_on_a_mesh(family, attention_ranks, tmp_path, rng):
+    theirs = tiny_models.network(family)
+    theirs.save_pretrained(tmp_path)
+    model = models.split(models.load(tmp_path), mesh(ranks=3), attention_ranks=attention_ranks)
+    prompts = [rng.integers(2, 53, n).tolist() for n in (9, 14)]
+    got = models.logits(model, *tiny_models.packed(prompts))
+    np.testing.assert_allclose(got, tiny_models.logits(theirs, prompts), atol=1e-4, rtol=0)
+    (completion,) = models.generate(model, prompts[:1], new_tokens=5, chunk_size=1)
+    assert completion.tokens == tiny_models.greedy(theirs, prompts[0], 5)
+
+
+def test_deepseeks_cache_holds_the_latent_alone(tmp_path):
+    tiny_models.network("deepseek_v3").save_pretrained(tmp_path)
+    (pool,) = generation._empty_cache(models.load(tmp_path), pages=2)
+    assert pool.shape == (3, 2, generation.PAGE_SIZE, 1, 14 + 6)
