@@ -94,7 +94,7 @@ def one_file(folder, tensors):
 
 @pytest.mark.parametrize(
     ("dtype", "entry", "advice"),
-    [("f4", np.nan, "NaN"), ("f2", np.inf, "NaN"), ("i1", 1, "is I8"), (float8_e4m3fn, 1, "is F8")],
+    [("f4", np.nan, "NaN"), ("f2", np.inf, "NaN"), ("i1", 1, "in I8"), (float8_e4m3fn, 1, "in F8")],
 )
 def test_bad_tensors(folder, tensors, dtype, entry, advice, capsys):
     tensors["lm_head.weight"] = np.full((11, 32), entry, dtype)
