@@ -3,6 +3,7 @@
 Each step packs a token from every sequence that is decoding, and fills its other rows with pieces
 of prompts. A sequence that ends hands its slot and its pages to the next one. Only shapes are
 compiled in, and there are two: wide while a prompt is being read, and otherwise a row a slot.
+The host starts a step while the last one runs, whose tokens it takes over on the device.
 """
 
 import collections
@@ -15,9 +16,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxaclnn.core import arguments
-from jaxaclnn.core.numerics import ceil_div, round_up
+from jaxaclnn.core.numerics import ceil_div, round_up, take_rows
 from jaxaclnn.errors import require
 from jaxaclnn.models import decoder, memory, placement, scoring
 from jaxaclnn.models.adapters import Adapters, checked
@@ -25,6 +27,7 @@ from jaxaclnn.models.decoder import Batch, Cache
 from jaxaclnn.models.files import ModelError
 from jaxaclnn.models.model import Config, Model
 
+State = tuple[Cache, jax.Array]  # what stays on the device: also each slot's latest token
 PAGE_SIZE = 16
 _HIGHEST_TEMPERATURE = 1e30  # any above it samples alike, and would overflow
 
@@ -73,13 +76,21 @@ class Request:
     most_new: int
     tokens: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
-    cached: int = 0  # tokens whose keys and values are in `pages`
+    cached: int = 0  # tokens that are in `pages` once the steps started so far have run
     pages: list[int] = field(default_factory=list)
     done: bool = False
 
     @property
     def pages_needed(self) -> int:
         return ceil_div(len(self.prompt) + self.most_new, PAGE_SIZE)
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.cached >= len(self.prompt)
+
+    @property
+    def needs_a_step(self) -> bool:
+        return not self.done and self.cached + 1 < len(self.prompt) + self.most_new
 
 
 class Progress(NamedTuple):
@@ -88,6 +99,14 @@ class Progress(NamedTuple):
     prompt_tokens: int
     new_tokens: int
     seconds: float
+
+
+class _Started(NamedTuple):
+    """A step whose results the host has not seen."""
+
+    answered: dict[int, Request]  # by slot, those that get a token
+    prompt_tokens: int
+    results: Any
 
 
 def requests(config: Config, prompts: Any, new_tokens: int) -> list[Request]:
@@ -128,37 +147,55 @@ def steps(
     wide = max(min(_rounded(sum(len(x.prompt) for x in requests)), chunk_size), slots)
     largest = sorted(request.pages_needed for request in requests)[-slots:]
     table, free = (slots, _rounded(largest[-1])), list(range(_rounded(sum(largest))))
-    cache, compiled = _empty_cache(model, len(free)), set()
+    state, compiled, clock = _empty_state(model, len(free), slots), set(), 0.0
 
-    def run(active: Sequence[Request], pieces: Sequence[list[int]], rows: int) -> Any:
-        nonlocal cache
-        results, cache = _step(
-            model, cache, adapters, sampling, *_pack(active, pieces, rows, table)
-        )
-        return zip(*(np.asarray(x).tolist() for x in results), strict=True)
+    def start(active: Sequence[Request], pieces: Sequence[list[int]], rows: int) -> _Started:
+        nonlocal state
+        batch = _pack(active, pieces, rows, table)
+        results, state = _step(model, state, adapters, sampling, *batch)
+        prompt_tokens = 0
+        for request, piece in zip(active, pieces, strict=True):
+            prompt_tokens += 0 if request.is_decoding else len(piece)
+            request.cached += len(piece)
+        answered = {slot: x for slot, x in enumerate(active) if x.is_decoding}
+        return _Started(answered, prompt_tokens, results)
 
-    waiting = collections.deque(requests)
+    def finish(step: _Started | None) -> Iterator[Progress]:
+        nonlocal clock
+        if step is None:
+            return
+        tokens, log_probs = (np.asarray(x).tolist() for x in step.results)
+        # One that met its end token in the step before has had a row for nothing.
+        live = {slot: x for slot, x in step.answered.items() if not x.done}
+        for slot, request in live.items():
+            _extend(model.config, request, tokens[slot], log_probs[slot])
+        began, clock = clock, time.perf_counter()
+        if live or step.prompt_tokens:
+            yield Progress(step.prompt_tokens, len(live), clock - began)
+
+    waiting, running = collections.deque(requests), None
     active: list[Request] = []
-    while waiting or active:
+    while True:
+        free += (page for x in active if not x.needs_a_step for page in x.pages)
+        active = [request for request in active if request.needs_a_step]
         while waiting and len(active) < slots:
             active.append(request := waiting.popleft())
             request.pages = [free.pop() for _ in range(request.pages_needed)]
-        pieces = _pieces(active, wide)
+        if not active:
+            break
+        pieces = _pieces(active, wide, running)
         rows = slots if sum(map(len, pieces)) <= slots else wide
-        if rows not in compiled:  # kept out of the timing
-            run([], [], rows)
+        if rows in compiled:
+            before, running = running, start(active, pieces, rows)
+            yield from finish(before)
+        elif running:  # its tokens need not wait for the compiler
+            yield from finish(running)
+            running = None
+        else:  # kept out of the timing
+            jax.block_until_ready(start([], [], rows).results)
             compiled.add(rows)
-
-        start, prompt_tokens, new_tokens = time.perf_counter(), 0, 0
-        for request, piece, chosen in zip(active, pieces, run(active, pieces, rows), strict=False):
-            prompt_tokens += 0 if request.tokens else len(piece)
-            request.cached += len(piece)
-            if request.cached >= len(request.prompt):
-                new_tokens += 1
-                _extend(model.config, request, *chosen)
-        free += (page for request in active if request.done for page in request.pages)
-        active = [request for request in active if not request.done]
-        yield Progress(prompt_tokens, new_tokens, time.perf_counter() - start)
+            clock = time.perf_counter()
+    yield from finish(running)
 
 
 def _sampling(temperature: Any, key: Any) -> tuple[Any, jax.Array] | None:
@@ -175,21 +212,29 @@ def _rounded(size: int) -> int:
     return round_up(size, 1 << max(size.bit_length() - 3, 0))
 
 
-def _empty_cache(model: Model, pages: int) -> Cache:
+def _empty_state(model: Model, pages: int, slots: int) -> State:
     """Beside activations that are rounded to int8, bfloat16 loses nothing that matters."""
     dtype = jnp.dtype(jnp.bfloat16 if model.quantize_activations else model.dtype)
     shapes = decoder.cache_shapes(model, pages, PAGE_SIZE)
     needed = sum(map(math.prod, shapes)) * dtype.itemsize
     memory.require_room(needed, "the cache takes", "give fewer or shorter prompts")
-    return tuple(placement.zeros_on_each(model, shape, dtype) for shape in shapes)
+    cache = tuple(placement.zeros_on_each(model, shape, dtype) for shape in shapes)
+    return cache, placement.zeros_on_each(model, (slots,), jnp.int32)
 
 
-def _pieces(active: Sequence[Request], rows: int) -> list[list[int]]:
-    """Each request's tokens for this step. No prompt keeps a decoding one waiting."""
-    room, pieces = rows - sum(bool(request.tokens) for request in active), []
+def _pieces(active: Sequence[Request], rows: int, running: _Started | None) -> list[list[int]]:
+    """Each request's tokens for this step. No prompt keeps a decoding one waiting.
+
+    `~slot` stands for the token that the `running` step chooses in that slot.
+    """
+    room, pieces = rows - sum(request.is_decoding for request in active), []
+    slots = {x.number: slot for slot, x in running.answered.items()} if running else {}
     for request in active:
-        pieces.append(request.tokens[-1:] or request.prompt[request.cached : request.cached + room])
-        room -= 0 if request.tokens else len(pieces[-1])
+        if request.is_decoding:
+            pieces.append([~slots[request.number]] if running else request.tokens[-1:])
+        else:
+            pieces.append(request.prompt[request.cached : request.cached + room])
+            room -= len(pieces[-1])
     return pieces
 
 
@@ -219,21 +264,23 @@ def _extend(config: Config, request: Request, token: int, log_prob: float) -> No
 
 
 @jax.jit(donate_argnums=1)  # so that the cache is updated in place
-def _step(model: Model, cache: Cache, *others: Any) -> Any:
-    return placement.on_first_rank(_next_tokens, model, cache, *others)
+def _step(model: Model, state: State, *others: Any) -> Any:
+    return placement.on_first_rank(_next_tokens, model, state, *others)
 
 
 def _next_tokens(
     model: Model,
-    cache: Cache,
+    state: State,
     has_tokens: Any,
     adapters: Adapters | None,
     sampling: tuple[jax.Array, jax.Array] | None,
     batch: Batch,
     numbers: jax.Array,
-) -> tuple[tuple[jax.Array, jax.Array], Cache]:
+) -> tuple[tuple[jax.Array, jax.Array], State]:
     """The token that follows each slot's last, and its log-probability."""
-    batch = jax.tree.map(lambda x: jnp.where(has_tokens, x, 0), batch)
+    cache, latest = state
+    tokens = jnp.where(batch.tokens < 0, take_rows(latest, ~batch.tokens), batch.tokens)
+    batch = jax.tree.map(lambda x: jnp.where(has_tokens, x, 0), batch._replace(tokens=tokens))
     x, cache = decoder.hidden_states(model, adapters, batch, cache)
     scores = merits = decoder.logits(model, x[batch.offsets[1:] - 1], len(numbers))
     if sampling:
@@ -244,5 +291,5 @@ def _next_tokens(
             return jax.random.gumbel(own, scores.shape[1:], jnp.float32)
 
         merits = scores + temperature * jax.vmap(noise)(numbers, batch.lengths)
-    tokens = merits.argmax(1)
-    return (tokens, scoring.of_tokens(scores, tokens)), cache
+    tokens = lax.top_k(merits, 1)[1][:, 0]  # several times as fast as `argmax` on a CPU
+    return (tokens, scoring.of_tokens(scores, tokens)), (cache, tokens)

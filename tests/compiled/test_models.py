@@ -37,10 +37,11 @@ def test_decoding(chip):
     cache = tuple(Shape(x, "bfloat16") for x in decoder.cache_shapes(model, 512, 16))
     step = jax.tree.map(lambda x: Shape(x.shape, x.dtype), generation._pack([], [], 8, (8, 64)))
 
-    def decode(model, cache, step):
-        return generation._step(model, cache, None, None, *step)
+    def decode(model, state, step):
+        return generation._step(model, state, None, None, *step)
 
-    program = programs.build_for(chip, decode, model, cache, step, donate_argnums=1)
+    state = cache, Shape((8,), "int32")
+    program = programs.build_for(chip, decode, model, state, step, donate_argnums=1)
     assert {"paged_attention", "swiglu_quantize"} <= programs.kernels_in(program)
     assert program.memory_analysis().temp_size_in_bytes < 32 * 512 * 1024 / 2
 

@@ -39,13 +39,23 @@ def test_greedy_tokens_and_their_log_probs(sizes, folder, float64_log_probs, mon
         np.testing.assert_allclose(log_probs, want.max(1), atol=1e-5)
 
 
-def test_it_stops_at_the_end_token(folder):
+@pytest.mark.parametrize("batch_size", [8, 2])
+def test_it_stops_at_the_end_token(folder, batch_size):
+    """The next step has started by then, and a waiting request takes the slot after it."""
     whole = [x.tokens for x in models.generate(models.load(folder), PROMPTS, new_tokens=12)]
     end = whole[0][3]
     (folder / "config.json").write_text(json.dumps(CONFIG | {"eos_token_id": end}))
     cut = [tokens[: tokens.index(end) + 1] if end in tokens else tokens for tokens in whole]
-    got = [x.tokens for x in models.generate(models.load(folder), PROMPTS, new_tokens=12)]
-    assert got == cut != whole
+    got = models.generate(models.load(folder), PROMPTS, new_tokens=12, batch_size=batch_size)
+    assert [x.tokens for x in got] == cut != whole
+
+
+def test_the_host_is_a_step_ahead(folder):
+    """But the first token does not wait for the second step to compile, and none is in vain."""
+    model = models.load(folder)
+    (request,) = generation.requests(model.config, PROMPTS[:1], 5)
+    seen = [(len(request.tokens), request.cached - 17) for _ in generation.steps(model, [request])]
+    assert seen == [(1, 0), (2, 2), (3, 3), (4, 4), (5, 4)]
 
 
 def test_samples_follow_the_temperature_and_not_the_batch(folder, float64_log_probs):
@@ -75,10 +85,10 @@ def test_with_x64_and_a_key_of_the_old_kind(folder):
 @pytest.mark.optimized
 def test_a_step_copies_neither_weights_nor_cache(folder):
     model = models.load(folder, weights="w4a8")
-    cache = generation._empty_cache(model, 512)
-    step = generation._step.lower(model, cache, None, None, *generation._pack([], [], 1, (1, 4)))
+    cache, latest = state = generation._empty_state(model, 512, 1)
+    step = generation._step.lower(model, state, None, None, *generation._pack([], [], 1, (1, 4)))
     usage = step.compile().memory_analysis()
-    assert usage.alias_size_in_bytes == 2 * cache[0].nbytes
+    assert usage.alias_size_in_bytes == 2 * cache[0].nbytes + latest.nbytes
     assert usage.temp_size_in_bytes < cache[0].nbytes / 20
 
 

@@ -49,5 +49,5 @@ def test_on_a_mesh(family, attention_ranks, tmp_path, rng):
 
 def test_deepseeks_cache_holds_the_latent_alone(tmp_path):
     tiny_models.network("deepseek_v3").save_pretrained(tmp_path)
-    (pool,) = generation._empty_cache(models.load(tmp_path), pages=2)
+    (pool,), _ = generation._empty_state(models.load(tmp_path), pages=2, slots=1)
     assert pool.shape == (3, 2, generation.PAGE_SIZE, 1, 14 + 6)
