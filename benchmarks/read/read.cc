@@ -17,9 +17,9 @@ void Run(const Call& call) {
       pieces.push_back({array.as<char>() + start, std::min(kPiece, bytes - start)});
     }
   }
-  Queue<Piece> queue(std::move(pieces), call.pool.threads);
+  Queue<Piece> queue(call.pool, std::move(pieces), [](const Piece& piece) { return piece.bytes; });
   std::atomic<uint32_t> total{0};
-  RunTogether(call.pool, call.pool.threads, [&] {
+  RunTogether(call.pool, queue.threads(), [&] {
     Words sum = {};
     while (const Piece* piece = queue.Take()) {
 #pragma GCC unroll 8

@@ -180,7 +180,8 @@ def steps(
         active = [request for request in active if request.needs_a_step]
         while waiting and len(active) < slots:
             active.append(request := waiting.popleft())
-            request.pages = [free.pop() for _ in range(request.pages_needed)]
+            # In rising order, in which a CPU reads them fastest.
+            request.pages = sorted(free.pop() for _ in range(request.pages_needed))
         if not active:
             break
         pieces = _pieces(active, wide, running)

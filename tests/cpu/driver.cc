@@ -24,6 +24,7 @@ int64_t BytesOf(const jaxaclnn::Array& array) { return array.size() * array.elem
 
 int main() {
   std::ios::sync_with_stdio(false);
+  jaxaclnn::Crew crew{};
   for (jaxaclnn::Call call; std::cin >> call.pass >> call.pool.threads; call = {}) {
     for (int left = Next<int>(); left > 0; left--) {
       double& value = call.options[Next<std::string>()];
@@ -47,6 +48,7 @@ int main() {
     }
     std::vector<std::thread> threads;
     call.pool.schedule = [&](std::function<void()> task) { threads.emplace_back(std::move(task)); };
+    call.pool.crew = &crew;
     jaxaclnn::Run(call);
     // Before the threads are joined, which would hide a write that `Run` did not wait for.
     for (const auto& array : outputs) std::cout.write(array.as<char>(), BytesOf(array));

@@ -303,10 +303,10 @@ void Backward(const Problem& problem) {
   int64_t most_keys = 0;
   for (const Link& link : links)
     most_keys = std::max(most_keys, link.blocks.size() * kBackwardKeys);
-  const int64_t threads = problem.ThreadsFor(jobs);
-  Queue<Link> queue(std::move(links), threads);
+  Queue<Link> queue(call.pool, std::move(links),
+                    [&](const Link& link) { return 2.5 * problem.CyclesOf(link.job); });
   Progress progress(queue.size());
-  RunTogether(call.pool, threads,
+  RunTogether(call.pool, queue.threads(),
               [&] { BackwardWorker(problem, most_rows, most_keys, progress).Work(queue); });
 }
 

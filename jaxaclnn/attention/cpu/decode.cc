@@ -2,7 +2,8 @@
 //
 // A head's features lie along the lanes, since there are too few rows to fill them. A job is a
 // chunk of keys for all heads, so that it reads whole pages in order: first the keys, and then the
-// values. Chunks start at multiples of their size and are merged in order, whatever the threads.
+// values. Only where that leaves too few jobs does it take some heads. A token's chunks follow from
+// the keys that it sees and are merged in order, whatever the threads.
 
 #include "attention/cpu/decode_tiles.h"
 #include "attention/cpu/scores.h"
@@ -10,26 +11,36 @@
 namespace jaxaclnn {
 namespace {
 
-constexpr int64_t kChunkKeys = 256;
+constexpr int64_t kMostChunkKeys = 256;
 
-struct Token {
+// Short chunks are shared out more evenly, and long ones leave less to merge.
+int64_t ChunkKeys(int64_t seen) { return seen <= 1024 ? 64 : seen <= 2048 ? 128 : kMostChunkKeys; }
+
+// Some key heads of one token.
+struct Target {
   const Sequence* sequence = nullptr;
-  Span chunks;  // their numbers in the queue
+  Span key_heads, chunks;  // the latter are counted over all tokens
   std::atomic<int64_t> finished{0};
 };
 
 struct Chunk {
-  Token* token;
+  Target* target;
   int64_t number;
   Span keys;
 };
 
 // Each chunk's softmax, for each head: [chunk * N + head].
 struct Partials {
-  Partials(int64_t rows, int64_t width)
-      : sums(rows, RoundUp(width, kMixWidth)), row_max(rows), row_sum(rows) {}
+  Partials(const Problem& problem, int64_t rows)
+      : sums(rows, RoundUp(problem.width, kMixWidth)),
+        zeros(1, problem.key_heads * std::max(problem.depth, problem.width)),
+        row_max(rows),
+        row_sum(rows) {
+    zeros.Zero({0, 1});
+  }
 
   Matrix sums;
+  Matrix zeros;  // stand for a token that is not there
   Buffer<float> row_max, row_sum;
 };
 
@@ -37,6 +48,15 @@ bool IsReadInPlace(const Pool& pool) { return pool.is_plain() && pool.size % kMi
 
 bool IsReadInPairs(const Pool& pool) {
   return IsReadInPlace(pool) && pool.array.type == Type::kBfloat16;
+}
+
+// NaN is passed over.
+template <int kBit = 1>
+JAXACLNN_INLINE float Largest(Floats x) {
+  if constexpr (kBit == 1) x = Max(x, Splat(-kInfinity));
+  x = Max(Shuffle<Mirror<kBit>>(x, x), x);
+  if constexpr (2 * kBit < kLanes) return Largest<2 * kBit>(x);
+  return x[0];
 }
 
 class DecodeWorker {
@@ -54,82 +74,119 @@ class DecodeWorker {
         out_sum_(problem.call.array("row_sum")),
         queries_(problem.heads, PitchFor(problem.depth)),
         staging_(kLanes, PitchFor(RoundUp(std::max(problem.depth, problem.width), kMixWidth))),
-        weights_(problem.heads, PitchFor(kChunkKeys)) {
+        weights_(problem.heads, PitchFor(kMostChunkKeys)),
+        takes_pairs_(PairsFor(problem.query.type) && IsReadInPairs(problem.keys)) {
     staging_.Zero({0, kLanes});
   }
 
   void Work(Queue<Chunk>& queue) {
-    for (const Chunk *chunk = queue.Take(), *next; chunk; chunk = next ? next : queue.Take()) {
-      next = queue.TakeEarly();
-      Begin(*chunk);
-      int64_t next_slots[kLanes];
-      FindSlots(next, next_slots);
-      ForEachGroup(problem_.keys, problem_.values, slots_,
-                   [&](Type type, const KeyRows& rows, int64_t first, int64_t head) {
-                     ForGroup<Dots>(type, problem_.group, rows, {queries_[head], queries_.pitch()},
-                                    {weights_[head] + first, weights_.pitch()});
-                   });
-      for (int64_t head = 0; head < problem_.heads; head++) Softmax(head);
-      ForEachGroup(problem_.values, problem_.keys, next_slots,
-                   [&](Type type, const KeyRows& rows, int64_t first, int64_t head) {
-                     ForGroup<Mix>(type, problem_.group, rows,
-                                   {weights_[head] + first, weights_.pitch()},
-                                   {partials_.sums[first_row_ + head], partials_.sums.pitch()});
-                   });
-      if (++chunk->token->finished == chunk->token->chunks.size()) Merge(*chunk->token);
+    for (const Chunk *chunk = queue.Take(), *next = nullptr; chunk;
+         chunk = next ? next : queue.Take()) {
+      Begin(*chunk, chunk == next);
+      ForEachGroup(
+          problem_.keys, [&] { problem_.values.Fetch(slots_, kLanes, key_heads_, prefetcher_); },
+          [&](auto format, const KeyRows& rows, int64_t first,
+              int64_t head) JAXACLNN_INLINE_LAMBDA {
+            const HeadRows from = {queries_[head], queries_.pitch()};
+            const HeadRows to = {weights_[head] + first, weights_.pitch()};
+            if constexpr (kDotsPairs && std::is_same_v<decltype(format), Format<Type::kBfloat16>>) {
+              if (takes_pairs_)
+                return ForGroup<Dots<kDotsPairs>>(format, problem_.group, rows, from, to);
+            }
+            ForGroup<Dots<false>>(format, problem_.group, rows, from, to);
+          });
+      for (int64_t head = heads().start; head < heads().stop; head++) Softmax(head);
+      ForEachGroup(
+          problem_.values,
+          [&] {
+            if ((next = queue.TakeEarly())) FetchStart(*next);
+          },
+          [&](auto format, const KeyRows& rows, int64_t first,
+              int64_t head) JAXACLNN_INLINE_LAMBDA {
+            ForGroup<Mix>(format, problem_.group, rows, {weights_[head] + first, weights_.pitch()},
+                          {partials_.sums[first_row_ + head], partials_.sums.pitch()});
+          });
+      if (++chunk->target->finished == chunk->target->chunks.size()) Merge(*chunk->target);
     }
   }
 
  private:
-  // Those of the chunk's first keys, and -1 after its last.
-  template <int64_t kCount>
-  void FindSlots(const Chunk* chunk, int64_t (&slots)[kCount]) const {
-    std::fill_n(slots, kCount, -1);
-    for (int64_t i = 0; chunk && i < std::min(chunk->keys.size(), kCount); i++) {
-      slots[i] = problem_.Slot(*chunk->token->sequence, chunk->keys.start + i);
-    }
+  Span heads() const {
+    return {key_heads_.start * problem_.group, key_heads_.stop * problem_.group};
   }
 
-  void Begin(const Chunk& chunk) {
+  // Those of `count` keys from the chunk's first on, and -1 after its last.
+  void FindSlots(const Chunk& chunk, int64_t count, int64_t* slots) const {
+    const Span keys = {chunk.keys.start, std::min(chunk.keys.start + count, chunk.keys.stop)};
+    problem_.pages.FindSlots(chunk.target->sequence->number, keys, slots);
+    std::fill(slots + keys.size(), slots + count, -1);
+  }
+
+  void FetchStart(const Chunk& chunk) {
+    int64_t slots[kLanes];
+    FindSlots(chunk, kLanes, slots);
+    problem_.keys.Fetch(slots, kLanes, chunk.target->key_heads, prefetcher_);
+  }
+
+  void Begin(const Chunk& chunk, bool was_fetched) {
+    if (!was_fetched) {
+      prefetcher_.Clear();
+      FetchStart(chunk);
+      prefetcher_.Fetch(prefetcher_.lines());
+    }
     keys_ = chunk.keys;
-    token_ = chunk.token->sequence->first_query;
+    key_heads_ = chunk.target->key_heads;
+    token_ = chunk.target->sequence->first_query;
     first_row_ = chunk.number * problem_.heads;
-    FindSlots(&chunk, slots_);
-    for (int64_t head = 0, depth = problem_.depth; head < problem_.heads; head++) {
-      ReadRow(problem_.query, (token_ * problem_.heads + head) * depth, depth, queries_[head]);
-      if (IsReadInPairs(problem_.keys)) Reorder<Unzip>(queries_[head], depth);
+    FindSlots(chunk, RoundUp(std::max<int64_t>(keys_.size(), 1), kLanes), slots_);
+    partials_.sums.Zero({first_row_ + heads().start, first_row_ + heads().stop});
+    if (std::exchange(target_, chunk.target) == chunk.target) return;
+    for (int64_t head = heads().start, depth = problem_.depth; head < heads().stop; head++) {
+      const int64_t first = (token_ * problem_.heads + head) * depth;
+      if (takes_pairs_) {
+        std::memcpy(queries_[head], problem_.query.address(first), 2 * depth);
+      } else {
+        ReadRow(problem_.query, first, depth, queries_[head]);
+        if (IsReadInPairs(problem_.keys)) Reorder<Unzip>(queries_[head], depth);
+      }
     }
-    partials_.sums.Zero({first_row_, first_row_ + problem_.heads});
   }
 
-  // Calls `body(type, rows, first key, first head)` for `kLanes` rows of `pool` and one key head at
-  // a time, in place where they can be read so. Meanwhile the next ones are fetched.
-  template <class Body>
-  void ForEachGroup(const Pool& pool, const Pool& next_pool, const int64_t* next_slots, Body body) {
+  // Calls `body(format, rows, first key, first head)` for `kLanes` rows of `pool` and one key head
+  // at a time, in place where they can be read so. Meanwhile the next ones are fetched, and after
+  // the last those that `fetch_sequel` queues.
+  template <class Sequel, class Body>
+  void ForEachGroup(const Pool& pool, Sequel fetch_sequel, Body body) {
     const bool in_place = IsReadInPlace(pool);
     const int64_t bytes = pool.array.element_bytes(), row_bytes = pool.size * bytes;
-    KeyRows rows = {
-        {}, pool.size, prefetcher_, CeilDiv(kLanes * kLanes * bytes, kLineBytes * problem_.group)};
-    for (int64_t first = 0; first < keys_.size(); first += kLanes) {
+    const int64_t lines = CeilDiv(kLanes * row_bytes, kLineBytes);
+    const int64_t spacing =
+        CeilDiv(kLineBytes * bytes, (in_place ? bytes : 4) * PassesFor(problem_.group));
+    const char *tokens[kLanes], *staged[kLanes];
+    for (int lane = 0; lane < kLanes; lane++)
+      staged[lane] = reinterpret_cast<const char*>(staging_[lane]);
+    for (int64_t first = 0; first < std::max<int64_t>(keys_.size(), 1); first += kLanes) {
       prefetcher_.Clear();
       if (first + kLanes < keys_.size()) {
-        pool.Fetch(slots_ + first + kLanes, kLanes, prefetcher_);
+        pool.Fetch(slots_ + first + kLanes, kLanes, key_heads_, prefetcher_);
       } else {
-        next_pool.Fetch(next_slots, kLanes, prefetcher_);
+        fetch_sequel();
       }
-      const char* tokens[kLanes];
-      for (int lane = 0; lane < kLanes; lane++) tokens[lane] = pool.At(slots_[first + lane]);
-      for (int64_t key_head = 0; key_head < problem_.key_heads; key_head++) {
-        for (int lane = 0; lane < kLanes; lane++) {
-          if (in_place && tokens[lane]) {
-            rows.rows[lane] = tokens[lane] + key_head * row_bytes;
-          } else {
+      if (first + 2 * kLanes < keys_.size())
+        pool.TouchMemoryPages(slots_ + first + 2 * kLanes, kLanes, key_heads_);
+      for (int lane = 0; lane < kLanes; lane++) {
+        const char* token = pool.At(slots_[first + lane]);
+        tokens[lane] = token ? token : reinterpret_cast<const char*>(partials_.zeros[0]);
+      }
+      WithFormat(in_place ? pool.array.type : Type::kFloat32, [&](auto format) {
+        for (int64_t key_head = key_heads_.start; key_head < key_heads_.stop; key_head++) {
+          for (int lane = 0; !in_place && lane < kLanes; lane++)
             pool.Read(slots_[first + lane], key_head, staging_[lane]);
-            rows.rows[lane] = reinterpret_cast<const char*>(staging_[lane]);
-          }
+          const KeyRows rows = {in_place ? tokens : staged, in_place ? key_head * row_bytes : 0,
+                                pool.size, prefetcher_.Claim<Cache::kFirst>(lines), spacing};
+          body(format, rows, first, key_head * problem_.group);
         }
-        body(in_place ? pool.array.type : Type::kFloat32, rows, first, key_head * problem_.group);
-      }
+      });
     }
   }
 
@@ -152,8 +209,7 @@ class DecodeWorker {
       top = Max(logits, top);
       Store(weights + first, logits);
     }
-    float row_max = -kInfinity;
-    for (int lane = 0; lane < kLanes; lane++) row_max = std::max(row_max, top[lane]);
+    const float row_max = Largest(top);
     const Floats shift = ShiftFor(Splat(row_max));
     for (int64_t first = 0; first < keys_.size(); first += kLanes) {
       const Floats terms = Exp(Load(weights + first) - shift);
@@ -164,11 +220,11 @@ class DecodeWorker {
     partials_.row_sum[first_row_ + head] = Fold(sum)[0];
   }
 
-  void Merge(const Token& token) {
+  void Merge(const Target& target) {
     const int64_t heads = problem_.heads, width = problem_.width;
     float* total = staging_[0];
-    for (int64_t head = 0; head < heads; head++) {
-      const Span rows = {token.chunks.start * heads + head, token.chunks.stop * heads};
+    for (int64_t head = this->heads().start; head < this->heads().stop; head++) {
+      const Span rows = {target.chunks.start * heads + head, target.chunks.stop * heads};
       const float sink = sinks_ ? sinks_.as<float>()[head] : -kInfinity;
       float row_max = sink;
       for (int64_t row = rows.start; row < rows.stop; row += heads) {
@@ -202,39 +258,53 @@ class DecodeWorker {
   const float scale_, cap_;  // the latter is 0 without a cap
   const Array &slopes_, &diagonal_, &sinks_, &out_, &out_max_, &out_sum_;
   Matrix queries_, staging_;
-  Matrix weights_;  // [head, key]: the products, then the logits, then the weights
+  Matrix weights_;          // [head, key]: the products, then the logits, then the weights
+  const bool takes_pairs_;  // of the query and the keys
 
   Prefetcher prefetcher_;
-  Span keys_;
-  int64_t token_ = 0, first_row_ = 0, slots_[kChunkKeys];
+  const Target* target_ = nullptr;
+  Span keys_, key_heads_;
+  int64_t token_ = 0, first_row_ = 0, slots_[kMostChunkKeys];
 };
 
 }  // namespace
 
 void Decode(const Problem& problem) {
-  std::vector<Token> tokens(problem.decoding.size());
-  std::vector<Chunk> chunks;
-  double keys = 0;
-  for (size_t i = 0; i < tokens.size(); i++) {
-    Token& token = tokens[i];
-    token.sequence = &problem.decoding[i];
-    token.chunks.start = chunks.size();
-    const Span seen = problem.KeysOf(*token.sequence, 0);
+  if (problem.decoding.empty()) return;
+  std::vector<Span> keys, chunks_of_tokens;
+  for (const Sequence& sequence : problem.decoding) {
+    const Span seen = problem.KeysOf(sequence, 0);
+    const int64_t size = ChunkKeys(seen.size()), first = keys.size();
     int64_t start = seen.start;
     do {  // a token that sees nothing gets a chunk too, which writes its result
-      const int64_t stop = std::max(std::min(RoundUp(start + 1, kChunkKeys), seen.stop), start);
-      chunks.push_back({&token, int64_t(chunks.size()), {start, stop}});
-      keys += stop - start;
-      start = stop;
+      keys.push_back({start, std::max(std::min(RoundUp(start + 1, size), seen.stop), start)});
+      start = keys.back().stop;
     } while (start < seen.stop);
-    token.chunks.stop = chunks.size();
+    chunks_of_tokens.push_back({first, int64_t(keys.size())});
   }
-  if (chunks.empty()) return;
-  const Partials partials(chunks.size() * problem.heads, problem.width);
-  const double cycles = keys * problem.heads * (problem.depth + problem.width) * 2 / kLanes;
-  const int64_t threads = ThreadsFor(problem.call.pool, chunks.size(), cycles);
-  Queue<Chunk> queue(std::move(chunks), threads);
-  RunTogether(problem.call.pool, threads, [&] { DecodeWorker(problem, partials).Work(queue); });
+
+  const ThreadPool& pool = problem.call.pool;
+  const int64_t key_heads = problem.key_heads;
+  const int64_t parts = std::min(CeilDiv(4 * (pool.threads - 1) + 1, keys.size()), key_heads);
+  std::vector<Target> targets(problem.decoding.size() * parts);
+  std::vector<Chunk> chunks;
+  chunks.reserve(keys.size() * parts);
+  for (int64_t i = 0; i < int64_t(targets.size()); i++) {
+    Target& target = targets[i];
+    target.sequence = &problem.decoding[i / parts];
+    target.key_heads = {i % parts * key_heads / parts, (i % parts + 1) * key_heads / parts};
+    target.chunks = chunks_of_tokens[i / parts];
+    for (int64_t number = target.chunks.start; number < target.chunks.stop; number++)
+      chunks.push_back({&target, number, keys[number]});
+  }
+  const double a_feature =
+      kCyclesALine * problem.key.element_bytes() / kLineBytes + 1.0 * problem.group / kLanes;
+  Queue<Chunk> queue(pool, std::move(chunks), [&](const Chunk& chunk) {
+    return a_feature * chunk.keys.size() * chunk.target->key_heads.size() *
+           (problem.depth + problem.width);
+  });
+  const Partials partials(problem, keys.size() * problem.heads);
+  RunTogether(pool, queue.threads(), [&] { DecodeWorker(problem, partials).Work(queue); });
 }
 
 }  // namespace jaxaclnn

@@ -10,10 +10,20 @@ constexpr int kMixVectors = kLanes == 8 ? 2 : 4, kMixWidth = kMixVectors * kLane
 
 // Rows of keys or values, of which `size` features may be read.
 struct KeyRows {
-  const char* rows[kLanes];
-  int64_t size;
-  Prefetcher& prefetcher;
-  int64_t fetches;  // lines, for every `kLanes` multiplications
+  JAXACLNN_INLINE const char* operator[](int key) const { return tokens[key] + offset; }
+
+  // Fetches as many lines as `kCount` vectors have, or a share of them.
+  template <int kCount>
+  JAXACLNN_INLINE void FetchFor() {
+    constexpr int kLines = CeilDiv(kCount * kVectorBytes, kLineBytes);
+    JAXACLNN_UNROLL
+    for (int i = 0; i < kLines; i++, ahead += spacing) Prefetcher::Touch<Cache::kFirst>(ahead);
+  }
+
+  const char* const* tokens;
+  int64_t offset, size;  // of the head in a token's bytes, and in features
+  uintptr_t ahead;       // what a prefetcher was asked for
+  int64_t spacing;       // a line, over the number of passes that share the fetching
 };
 
 // The `vector`-th from `source`. A pair of bfloat16 vectors holds its even features and then its
@@ -60,24 +70,31 @@ struct HeadRows {
   int64_t pitch;
 };
 
-// dots[head][key] = queries[head] . keys[key]
+// dots[head][key] = queries[head] . keys[key]. If `kPaired`, both are bfloat16 as stored.
+template <bool kPaired>
 struct Dots {
   template <class Format, int kHeads>
-  static void Run(const KeyRows& keys, HeadRows queries, HeadRows dots) {
-    constexpr int kKeys = kLanes / kHeads, kVectors = 4 / Format::kBytes;
+  static JAXACLNN_INLINE void Run(KeyRows& keys, HeadRows queries, HeadRows dots) {
+    constexpr int kKeys = kLanes / kHeads, kVectors = kPaired ? 1 : 4 / Format::kBytes;
     for (int first = 0; first < kLanes; first += kKeys) {
       Floats sums[kLanes] = {};
-      for (int64_t i = 0; i < keys.size; i += kVectors * kLanes) {
+      for (int64_t byte = 0; byte < keys.size * Format::kBytes; byte += kVectorBytes) {
+        keys.FetchFor<kKeys>();
         JAXACLNN_UNROLL
-        for (int v = 0; v < kVectors; v++) {
-          keys.prefetcher.Fetch(keys.fetches);
+        for (int k = 0; k < kKeys; k++) {
+          const char* source = keys[first + k] + byte;
           JAXACLNN_UNROLL
-          for (int k = 0; k < kKeys; k++) {
-            const Floats key = ReadFeatures<Format>(keys.rows[first + k] + i * Format::kBytes, v);
+          for (int v = 0; v < kVectors; v++) {
+            const Floats key = kPaired ? Load(source) : ReadFeatures<Format>(source, v);
             JAXACLNN_UNROLL
             for (int h = 0; h < kHeads; h++) {
-              sums[h * kKeys + k] =
-                  MultiplyAdd(Load(queries[h] + i + v * kLanes), key, sums[h * kKeys + k]);
+              const Floats query = Load(queries[h] + byte / 4 * kVectors + v * kLanes);
+              Floats& sum = sums[h * kKeys + k];
+              if constexpr (kPaired) {
+                sum = DotPairs(query, key, sum);
+              } else {
+                sum = MultiplyAdd(query, key, sum);
+              }
             }
           }
         }
@@ -93,20 +110,20 @@ struct Dots {
 // sums[head] += weights[head][key] * values[key]
 struct Mix {
   template <class Format, int kHeads>
-  static void Run(const KeyRows& values, HeadRows weights, HeadRows sums) {
-    constexpr int kKeys = std::max(kLanes / (kHeads * kMixVectors), 1);
+  static JAXACLNN_INLINE void Run(KeyRows& values, HeadRows weights, HeadRows sums) {
     for (int64_t i = 0; i < values.size; i += kMixWidth) {
       Floats tile[kHeads * kMixVectors];
       auto place = [&](int n) { return sums[n / kMixVectors] + i + n % kMixVectors * kLanes; };
       JAXACLNN_UNROLL
       for (int n = 0; n < kHeads * kMixVectors; n++) tile[n] = Load(place(n));
-      for (int first = 0; first < kLanes; first += kKeys) {
-        values.prefetcher.Fetch(values.fetches);
+      JAXACLNN_UNROLL
+      for (int first = 0; first < kLanes; first += 2) {
+        values.FetchFor<2 * kMixVectors * Format::kBytes / 4>();
         JAXACLNN_UNROLL
-        for (int k = first; k < first + kKeys; k++) {
+        for (int k = first; k < first + 2; k++) {
           JAXACLNN_UNROLL
           for (int v = 0; v < kMixVectors; v++) {
-            const Floats value = ReadFeatures<Format>(values.rows[k] + i * Format::kBytes, v);
+            const Floats value = ReadFeatures<Format>(values[k] + i * Format::kBytes, v);
             JAXACLNN_UNROLL
             for (int h = 0; h < kHeads; h++) {
               Floats& sum = tile[h * kMixVectors + v];
@@ -121,19 +138,19 @@ struct Mix {
   }
 };
 
-// Runs `Product` for a `group` of heads, on rows of `type`.
-template <class Product>
-void ForGroup(Type type, int64_t group, const KeyRows& rows, HeadRows from, HeadRows to) {
-  WithFormat(type, [&](auto format) {
-    using Format = decltype(format);
-    for (int head = 0, count; head < group; head += count) {
-      count = group - head >= 4 ? 4 : group - head >= 2 ? 2 : 1;
-      (count == 4   ? Product::template Run<Format, 4>
-       : count == 2 ? Product::template Run<Format, 2>
-                    : Product::template Run<Format, 1>)(rows, {from[head], from.pitch},
-                                                        {to[head], to.pitch});
-    }
-  });
+// How many passes `ForGroup` makes.
+constexpr int64_t PassesFor(int64_t group) { return group / 4 + group % 4 / 2 + group % 2; }
+
+// Runs `Product` for a `group` of heads.
+template <class Product, class Format>
+JAXACLNN_INLINE void ForGroup(Format, int64_t group, KeyRows rows, HeadRows from, HeadRows to) {
+  for (int head = 0, count; head < group; head += count) {
+    count = group - head >= 4 ? 4 : group - head >= 2 ? 2 : 1;
+    const HeadRows own_from = {from[head], from.pitch}, own_to = {to[head], to.pitch};
+    count == 4   ? Product::template Run<Format, 4>(rows, own_from, own_to)
+    : count == 2 ? Product::template Run<Format, 2>(rows, own_from, own_to)
+                 : Product::template Run<Format, 1>(rows, own_from, own_to);
+  }
 }
 
 }  // namespace jaxaclnn

@@ -183,10 +183,9 @@ void Forward(const Problem& problem) {
   // Strips are the same whatever the size of a job, so this changes no bit.
   int64_t share = CeilDiv(problem.live_queries * problem.heads + 1, 4 * call.pool.threads);
   int64_t most_rows = RoundUp(std::min(share, kForwardRows), kStrip);
-  std::vector<Job> jobs = problem.Jobs(most_rows, 1);
-  int64_t threads = problem.ThreadsFor(jobs);
-  Queue<Job> queue(std::move(jobs), threads);
-  RunTogether(call.pool, threads, [&] { ForwardWorker(problem, most_rows).Work(queue); });
+  Queue<Job> queue(call.pool, problem.Jobs(most_rows, CeilDiv(call.pool.threads, 2)),
+                   [&](const Job& job) { return problem.CyclesOf(job); });
+  RunTogether(call.pool, queue.threads(), [&] { ForwardWorker(problem, most_rows).Work(queue); });
 }
 
 }  // namespace jaxaclnn

@@ -2,8 +2,7 @@
 
 #pragma once
 
-#include "ffi/cpu/floats.h"
-#include "ffi/cpu/memory.h"
+#include "ffi/cpu/matrix.h"
 
 namespace jaxaclnn {
 
@@ -13,6 +12,7 @@ class Pool {
   Pool(const Call& call, const std::string& name)
       : array(call.array(name)),
         size(array.shape[2]),
+        slot_bytes_(array.shape[1] * size * array.element_bytes()),
         scales_(call.array(name + "_scale")),
         mantissa_bits_(array.type == Type::kByte ? call.option(name + "_mantissa_bits") : 0) {}
 
@@ -35,20 +35,29 @@ class Pool {
 
   // Null for a slot of -1.
   const char* At(int64_t slot) const {
-    return slot < 0 ? nullptr : array.address(slot * array.shape[1] * size);
+    return slot < 0 ? nullptr : array.as<char>() + slot * slot_bytes_;
   }
 
-  // Queues all heads of `count` slots.
-  void Fetch(const int64_t* slots, int64_t count, Prefetcher& prefetcher) const {
-    const int64_t bytes = array.shape[1] * size * array.element_bytes();
+  // Queues some heads of `count` slots.
+  void Fetch(const int64_t* slots, int64_t count, Span heads, Prefetcher& prefetcher) const {
+    const int64_t bytes = size * array.element_bytes();
     for (int64_t start = 0, stop = 1; start < count; start = stop++) {
       if (slots[start] < 0) continue;
       while (stop < count && slots[stop] == slots[stop - 1] + 1) stop++;
-      prefetcher.Add({At(slots[start]), bytes, stop - start, bytes});
+      prefetcher.Add({At(slots[start]) + heads.start * bytes, slot_bytes_, stop - start,
+                      heads.size() * bytes});
     }
   }
 
-  const Array array;
+  // One line in every 4 KiB, so that their addresses are translated before `Fetch` comes to them.
+  void TouchMemoryPages(const int64_t* slots, int64_t count, Span heads) const {
+    const int64_t skipped = heads.start * size * array.element_bytes();
+    const int64_t step = std::max<int64_t>(4096 / std::max<int64_t>(slot_bytes_, 1), 1);
+    for (int64_t i = 0; i < count; i += step)
+      Prefetcher::Touch(reinterpret_cast<uintptr_t>(At(slots[i])) + skipped);
+  }
+
+  const Array& array;
   const int64_t size;
 
  private:
@@ -74,7 +83,8 @@ class Pool {
     return !Any(not_finite);
   }
 
-  const Array scales_;
+  const int64_t slot_bytes_;
+  const Array& scales_;
   const int mantissa_bits_;  // 0 unless it is FP8
 };
 
@@ -94,19 +104,30 @@ class PageTable {
     return page < 0 || page >= pages_ ? -1 : page * size_ + key % size_;
   }
 
+  // Those of a run of keys.
+  void FindSlots(int64_t sequence, Span keys, int64_t* slots) const {
+    for (uint32_t key = keys.start; key < keys.stop;) {
+      const int64_t first = Slot(sequence, key);
+      const int64_t count = std::min<int64_t>(size_ - key % size_, keys.stop - key);
+      for (int64_t i = 0; i < count; i++) *slots++ = first < 0 ? -1 : first + i;
+      key += count;
+    }
+  }
+
  private:
-  const Array table_;
+  const Array& table_;
   const uint32_t size_;
   const int64_t pages_;
 };
 
 // Copies each of "rows" to its entry of "slots" in "pages".
 inline void WritePages(const Call& call) {
-  const Array pool = call.array("pages"), rows = call.array("rows"), slots = call.array("slots");
-  const int64_t size = rows.shape[1] * rows.shape[2];
+  const Array &pool = call.array("pages"), &rows = call.array("rows"), &slots = call.array("slots");
+  const int64_t size = rows.shape[1] * rows.shape[2],
+                room = pool.size() / std::max<int64_t>(size, 1);
   for (int64_t row = 0; row < rows.shape[0]; row++) {
     const int64_t slot = slots.as<int32_t>()[row];
-    if (slot < 0 || slot >= pool.size() / size) continue;
+    if (slot < 0 || slot >= room) continue;
     std::memcpy(pool.address(slot * size), rows.address(row * size), size * pool.element_bytes());
   }
 }

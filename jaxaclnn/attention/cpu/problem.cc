@@ -79,10 +79,9 @@ std::vector<Job> Problem::Jobs(int64_t most_rows, int64_t threads) const {
   return jobs;
 }
 
-int64_t Problem::ThreadsFor(const std::vector<Job>& jobs) const {
-  double pairs = 0;
-  for (const Job& job : jobs) pairs += (job.rows.size() + kLanes) * (job.keys.size() + 1.0);
-  return jaxaclnn::ThreadsFor(call.pool, jobs.size(), pairs * (depth + width + 16) / (2 * kLanes));
+double Problem::CyclesOf(const Job& job) const {
+  const double pairs = (job.rows.size() + kLanes) * (job.keys.size() + 1.0);
+  return pairs * (depth + width + 16) / (2 * kLanes);
 }
 
 void Run(const Call& call) {

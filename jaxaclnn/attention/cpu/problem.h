@@ -57,7 +57,7 @@ struct Problem {
   // The longest sequences come first, and in each its last rows, so that threads end together.
   // `threads` heads take turns: few enough for the cache, and enough that neighbours seldom wait.
   std::vector<Job> Jobs(int64_t most_rows, int64_t threads) const;
-  int64_t ThreadsFor(const std::vector<Job>& jobs) const;
+  double CyclesOf(const Job& job) const;  // in the forward pass
 
   const Call& call;
   const Array &query, &key, &value, &start, &stop;

@@ -4,6 +4,7 @@
 
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -40,8 +41,22 @@ struct Array {
   }
 };
 
+struct Team;
+
+// Where calls offer work to the threads that wait for some. It starts as zeros.
+struct Crew {
+  static constexpr int kMostTeams = 4;
+
+  std::atomic<int32_t> seats[kMostTeams];  // each team's free ones, if positive
+  std::atomic<int32_t> wanted, helpers;    // by all teams; scheduled, waiting or at work
+  std::atomic<Team*> teams[kMostTeams];
+};
+static_assert(sizeof(Crew) <= 64, "kernels.py allocates it");
+
 struct ThreadPool {
   int64_t threads = 1;
+  Crew* crew = nullptr;
+  float* loads = nullptr;  // if set, gets the cycles that each thread is expected to work
   std::function<void(std::function<void()>)> schedule;
 };
 

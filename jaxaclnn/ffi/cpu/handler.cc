@@ -1,10 +1,16 @@
 // Hands XLA's custom call to an operator's `Run`. kernels.py builds the call.
 
+#include <algorithm>
 #include <exception>
 #include <string_view>
 
 #include "ffi/cpu/call.h"
 #include "xla/ffi/api/ffi.h"
+
+// kernels.py gives all libraries the same one, since they share the pool's threads.
+extern "C" {
+__attribute__((visibility("default"))) jaxaclnn::Crew* jaxaclnn_crew;
+}
 
 namespace jaxaclnn {
 namespace {
@@ -39,6 +45,12 @@ ffi::Error Handle(ffi::ThreadPool pool, ffi::RemainingArgs inputs, ffi::Remainin
   for (double value : options) call.options[next_word()] = value;
   call.pool.threads = pool.num_threads();
   call.pool.schedule = [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); };
+  call.pool.crew = jaxaclnn_crew;
+  if (const Array& loads = call.array("loads")) {  // asks how so many threads would share the work
+    call.pool.threads = loads.size();
+    call.pool.loads = loads.as<float>();
+    std::fill_n(call.pool.loads, loads.size(), 0);
+  }
   Run(call);
   return ffi::Error::Success();
 } catch (const std::exception& error) {

@@ -97,11 +97,21 @@ def _outcome(kernels: Kernels) -> Loaded | str:
         return str(error)
 
 
+@functools.cache
+def _crew() -> int:
+    """The address of call.h's `Crew`. It is never freed, since a helper may outlast Python."""
+    allocate = ctypes.CDLL(None).calloc
+    allocate.restype = ctypes.c_void_p
+    return int(allocate(1, 64))
+
+
 def _load(kernels: Kernels) -> Loaded:
     path = cache.library(kernels.recipe(variants.chosen()))
-    handler = getattr(register.load(path), "jaxaclnn_handler", None)
+    library = register.load(path)
+    handler = getattr(library, "jaxaclnn_handler", None)
     if handler is None:
         raise Unavailable(f"{path} holds no handler")
+    ctypes.c_void_p.in_dll(library, "jaxaclnn_crew").value = _crew()
     # Named after the library's bytes, so that no compilation cache mixes two builds up.
     target = f"jaxaclnn_cpu_{kernels.name}_{path.stem[-8:]}"
     register.register(target, ctypes.cast(handler, ctypes.c_void_p).value or 0, "cpu")

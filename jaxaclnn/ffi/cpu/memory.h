@@ -4,6 +4,7 @@
 
 #include <sys/mman.h>
 
+#include <memory>
 #include <new>
 
 #include "ffi/cpu/threads.h"
@@ -91,10 +92,11 @@ class Prefetcher {
   }
 
   // For a caller that spreads them more finely: it passes `lines` from the result on to `Touch`.
+  template <Cache kCache = Cache::kSecond>
   JAXACLNN_INLINE uintptr_t Claim(int64_t lines) {
     if (next_ + lines * kLineBytes <= stop_)
       return std::exchange(next_, next_ + lines * kLineBytes);
-    FetchAcrossRows<Cache::kSecond>(lines);
+    FetchAcrossRows<kCache>(lines);
     return reinterpret_cast<uintptr_t>(this);  // which is in the cache already
   }
 
@@ -108,6 +110,13 @@ class Prefetcher {
     if (next_ + lines * kLineBytes > stop_) return FetchAcrossRows<kCache>(lines);
     for (int64_t line = 0; line < lines; line++) Touch<kCache>(next_ + line * kLineBytes);
     next_ += lines * kLineBytes;
+  }
+
+  template <int kLines, Cache kCache>
+  JAXACLNN_INLINE void Fetch() {
+    const uintptr_t first = Claim<kCache>(kLines);
+    JAXACLNN_UNROLL
+    for (int line = 0; line < kLines; line++) Touch<kCache>(first + line * kLineBytes);
   }
 
  private:

@@ -4,9 +4,8 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <exception>
-#include <memory>
-#include <mutex>
 #include <thread>
 
 #include "ffi/cpu/call.h"
@@ -14,14 +13,44 @@
 
 namespace jaxaclnn {
 
+template <class Condition>
+void WaitUntil(Condition holds) {
+  for (int64_t tries = 0; !holds(); tries++) {
+    if (tries < 64) {
+      Pause();
+    } else {
+      std::this_thread::yield();  // the thread that is awaited may need this core
+    }
+  }
+}
+
+// What the cost of a job counts for each line that comes from memory.
+constexpr double kCyclesALine = 12;
+
+// How many threads are worth calling for `items` that take about `cycles` in all.
+inline int64_t ThreadsFor(const ThreadPool& pool, int64_t items, double cycles) {
+  constexpr double kLeastShare = 10000;
+  double most = std::min(pool.threads, items);
+  return std::max(std::min(most, cycles / kLeastShare), 1.0);
+}
+
 // Hands out a list's items, in order. Whoever waits for an earlier item thus waits for one that a
 // running thread has.
 template <class Item>
 class Queue {
  public:
-  Queue(std::vector<Item> items, int64_t threads) : items_(std::move(items)), threads_(threads) {}
+  template <class Cycles>
+  Queue(const ThreadPool& pool, std::vector<Item> items, Cycles cycles_of)
+      : items_(std::move(items)) {
+    double cycles = 0;
+    for (const Item& item : items_) cycles += cycles_of(item);
+    threads_ = ThreadsFor(pool, size(), cycles);
+    for (int64_t i = 0; pool.loads && i < size(); i++)
+      *std::min_element(pool.loads, pool.loads + threads_) += cycles_of(items_[i]);
+  }
 
   int64_t size() const { return items_.size(); }
+  int64_t threads() const { return threads_; }
 
   // Null when none is left.
   const Item* Take() {
@@ -38,61 +67,86 @@ class Queue {
   std::atomic<int64_t> taken_{0};
 };
 
-template <class Condition>
-void WaitUntil(Condition holds) {
-  for (int64_t tries = 0; !holds(); tries++) {
-    if (tries < 1000) {
-      Pause();
-    } else {
-      std::this_thread::yield();  // the thread that is awaited may need this core
+// The threads that run one call's `work`.
+struct Team {
+  void Work() {
+    // Subnormal numbers are slow, and a result must not depend on its thread's mode.
+    const uint64_t mode = FloatMode();
+    SetFloatMode(mode | kFlushToZero);
+    Attempt(work);
+    SetFloatMode(mode);
+  }
+
+  template <class Task>
+  void Attempt(const Task& task) {
+    try {
+      task();
+    } catch (...) {
+      if (!has_failed.exchange(true)) failure = std::current_exception();
     }
   }
+
+  const std::function<void()>& work;
+  std::atomic<int32_t> helpers_done{0};
+  std::atomic<bool> has_failed{false};
+  std::exception_ptr failure;
+};
+
+// Null if no seat is free.
+inline Team* TakeSeat(Crew& crew) {
+  for (int i = 0; i < Crew::kMostTeams; i++) {
+    if (crew.seats[i] > 0 && crew.seats[i]-- > 0) return crew.teams[i];
+  }
+  return nullptr;
 }
 
-// How many threads are worth waking for `items` that take about `cycles` in all.
-inline int64_t ThreadsFor(const ThreadPool& pool, int64_t items, double cycles) {
-  constexpr double kCyclesToWake = 40000;
-  double most = std::min(pool.threads, items);
-  return std::max(std::min(most, cycles / kCyclesToWake), 1.0);
+// A helper stays for a moment after its work. The kernels of a decoding step follow one another
+// that closely, and waking a thread takes a good part of one.
+inline void Help(Crew& crew) {
+  using Clock = std::chrono::steady_clock;
+  constexpr std::chrono::microseconds kPatience(150);
+  for (;;) {
+    Team* team = nullptr;
+    const auto deadline = Clock::now() + kPatience;
+    WaitUntil([&] { return (team = TakeSeat(crew)) || Clock::now() > deadline; });
+    if (!team) {
+      crew.helpers--;
+      if (!(team = TakeSeat(crew))) return;  // a call may just have counted on this thread
+      crew.helpers++;
+    }
+    team->Work();
+    team->helpers_done++;
+  }
 }
 
 // Runs `work` on the caller, and on up to `threads - 1` others if they start before it is done.
 // Nobody waits for a thread to start, so a busy pool costs time but cannot deadlock.
 inline void RunTogether(const ThreadPool& pool, int64_t threads,
                         const std::function<void()>& work) {
-  struct Team {
-    std::atomic<int> working{0};
-    std::atomic<bool> closed{false};
-    std::mutex mutex;
-    std::exception_ptr failure;
-
-    void Attempt(const std::function<void()>& task) {
-      // Subnormal numbers are slow, and a result must not depend on its thread's mode.
-      uint64_t mode = FloatMode();
-      SetFloatMode(mode | kFlushToZero);
-      try {
-        task();
-      } catch (...) {
-        std::lock_guard<std::mutex> lock(mutex);
-        failure = std::current_exception();
+  Team team{work};
+  Crew& crew = *pool.crew;
+  int place = threads > 1 ? 0 : Crew::kMostTeams;
+  for (Team* none = nullptr; place < Crew::kMostTeams; place++, none = nullptr) {
+    if (crew.teams[place].compare_exchange_strong(none, &team)) break;
+  }
+  if (place == Crew::kMostTeams) {
+    team.Work();
+  } else {
+    const int32_t helpers = threads - 1;
+    crew.seats[place] = helpers;
+    team.Attempt([&] {
+      for (int32_t missing = (crew.wanted += helpers) - crew.helpers; missing > 0; missing--) {
+        pool.schedule([&crew] { Help(crew); });
+        crew.helpers++;
       }
-      SetFloatMode(mode);
-    }
-  };
-  auto team = std::make_shared<Team>();  // a late helper outlives this call
-  team->Attempt([&] {
-    for (int64_t helper = 1; helper < threads; helper++) {
-      pool.schedule([team, work = &work] {
-        team->working++;
-        if (!team->closed) team->Attempt(*work);
-        team->working--;
-      });
-    }
-    work();
-  });
-  team->closed = true;
-  WaitUntil([&] { return team->working == 0; });
-  if (team->failure) std::rethrow_exception(team->failure);
+    });
+    team.Work();
+    const int32_t joined = helpers - std::max(crew.seats[place].exchange(0), 0);
+    crew.wanted -= helpers;
+    WaitUntil([&] { return team.helpers_done == joined; });
+    crew.teams[place] = nullptr;
+  }
+  if (team.failure) std::rethrow_exception(team.failure);
 }
 
 }  // namespace jaxaclnn

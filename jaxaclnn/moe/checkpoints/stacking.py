@@ -1,5 +1,6 @@
 """Reads experts one at a time and stacks them, in little more memory than the result takes."""
 
+import contextlib
 import math
 import mmap
 from collections.abc import Callable, Iterable, Mapping
@@ -71,4 +72,7 @@ def _moved(field: str, experts: list[Expert]) -> np.ndarray:
 def in_own_pages(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     """Unlike malloc's, they always go back to the system, and JAX on a CPU takes them uncopied."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    return np.ndarray(shape, dtype, mmap.mmap(-1, size, access=mmap.ACCESS_COPY))
+    pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    with contextlib.suppress(AttributeError, OSError):  # only some Linux systems have large pages
+        pages.madvise(mmap.MADV_HUGEPAGE)  # they are quicker to fill, and to read
+    return np.ndarray(shape, dtype, pages)

@@ -1,4 +1,4 @@
-// A row or two of int8, which would not repay a panel: each takes the weights straight from their
+// A row or two of int8, which would not repay a panel: they take the weights straight from their
 // lines. Only when those come in order, and straight to the first cache, does one thread get all of
 // memory's speed. So a slab is swept from side to side, a few rows at a time.
 
@@ -8,66 +8,99 @@
 
 namespace jaxaclnn {
 
-// The steps of a sweep over so many panels, whose lines share the first cache with the next one's.
-// FP4's groups are short enough to go in one, which spares their sums the way through memory.
-constexpr int64_t SweptSteps(bool is_e2m1, int64_t panels) {
-  return is_e2m1 ? kSlabSteps : panels <= 32 ? 2 : 1;
+constexpr int kSweptRows = 2;
+
+// The steps of a sweep over so many panels, whose lines share the first cache with those to come.
+constexpr int64_t SweptSteps(int64_t panels) { return panels <= 32 ? 2 : 1; }
+
+// By how many steps the fetching is ahead, which must cover memory's latency.
+constexpr int64_t LeadSteps(int64_t panels) {
+  constexpr int64_t kLines = 128;
+  return RoundUp(CeilDiv(kLines, 4 * panels), SweptSteps(panels));
 }
 
-// What the sums over these steps start at.
-JAXACLNN_INLINE Ints StartOf(const PackedRow& x, Span steps, int zero) {
-  Ints sum = {};
-  for (int64_t step = steps.start; step < steps.stop; step++)
-    sum = DotBytes(Bytes{} + uint8_t(zero), x.fours[step] + Ints{}, sum);
-  return kNarrowSums ? (Ints)(-(Shorts)sum) : -sum;
-}
-
-template <Form kForm, bool kE2m1 = false>
-void SweepSlab(const SlabProduct& slab, Prefetcher& next_slab) {
-  constexpr bool kSplits = kForm == Form::kNibbles;
-  using Tile = ByteTile<kForm, 1, 4 << kSplits>;
-  const int64_t pitch = slab.pitch, panels = slab.panels, most = SweptSteps(kE2m1, panels);
-  const Bytes flip = Bytes{} + slab.encoding.flip;
-  Prefetcher next_sweep;
-  for (int64_t first = 0; first < slab.steps; first += most) {
-    const int64_t stop = std::min(first + most, slab.steps);
-    const bool is_last = stop == slab.steps;
-    Prefetcher& prefetcher = is_last ? next_slab : next_sweep;
-    next_sweep.Clear();
-    next_sweep.Add({slab.lines + 4 * stop * pitch, pitch, 4 * std::min(most, slab.steps - stop),
-                    std::min(panels * kLineBytes, pitch)});
-    const int64_t spare = CeilDiv(prefetcher.lines(), panels) - 4 * (stop - first);
-    Ints starts[kSweptRows];
-    for (int64_t row = 0; row < slab.rows; row++)
-      starts[row] = StartOf(slab.x[row], {first, stop}, slab.encoding.zero);
-    for (int64_t number = 0; number < panels; number++) {
-      int32_t* const sums = slab.sums + number * slab.sums_pitch;
-      if (spare > 0) prefetcher.Fetch<Cache::kFirst>(spare);
-      Scaling scaling;
-      const bool scales = is_last && slab.scaling_of;
-      if (scales) slab.scaling_of(number, scaling);
-      for (int64_t row = 0; row < slab.rows; row++) {
-        for (int64_t part = 0; part < Tile::kInPanel; part++) {
-          const char* lines = slab.lines + number * kLineBytes + part * kVectorBytes;
-          Tile tile(slab.x + row, starts[row]);
-          for (int64_t step = first; step < stop; step++) {
-            if (row == 0) prefetcher.Fetch<Cache::kFirst>(4 / Tile::kInPanel);
-            Bytes columns[4 << kSplits];
-            MakePart<kSplits, kE2m1>(lines + 4 * step * pitch, pitch, flip, columns);
-            tile.Add(step, columns);
-          }
-          tile.Finish(scales ? &scaling : nullptr, row, sums, part, slab.adds || first);
+// Adds `kSteps` steps, from `first` on, to the sums of all panels. `kStarts` says whether it is 0.
+template <bool kSplits, bool kE2m1, int kRows, int kSteps, bool kStarts>
+void Sweep(const SlabProduct& slab, int64_t first, Prefetcher& prefetcher, int64_t spare_fetches) {
+  constexpr int kVectors = 4 << kSplits;
+  const int64_t pitch = slab.pitch, panels = slab.panels, sums_pitch = slab.sums_pitch;
+  const Bytes flip = kE2m1 ? Bytes{} : Bytes{} + slab.encoding.flip;
+  const bool adds = slab.adds, finishes = first + kSteps == slab.steps && slab.finished;
+  Ints fours[kRows][kSteps], starts[kRows];
+  JAXACLNN_UNROLL
+  for (int r = 0; r < kRows; r++) {
+    starts[r] = slab.x[r].wide_start + Ints{};
+    JAXACLNN_UNROLL
+    for (int step = 0; step < kSteps; step++)
+      fours[r][step] = slab.x[r].fours[first + step] + Ints{};
+  }
+  const char* lines = slab.lines + 4 * first * pitch;
+  int32_t* sums = slab.sums;
+  for (int64_t number = 0; number < panels; number++, lines += kLineBytes, sums += sums_pitch) {
+    if (spare_fetches > 0) prefetcher.Fetch<Cache::kFirst>(spare_fetches);
+    prefetcher.Fetch<4 * kSteps, Cache::kFirst>();
+    JAXACLNN_UNROLL
+    for (int part = 0; part < kLineBytes / kVectorBytes; part++) {
+      Bytes quarters[kSteps][4];
+      JAXACLNN_UNROLL
+      for (int step = 0; step < kSteps; step++)
+        MakePart<false, false>(lines + 4 * step * pitch + part * kVectorBytes, pitch, flip,
+                               quarters[step]);
+      JAXACLNN_UNROLL
+      for (int v = 0; v < kVectors; v++) {
+        Bytes columns[kSteps];
+        JAXACLNN_UNROLL
+        for (int step = 0; step < kSteps; step++) {
+          Bytes planes[2] = {quarters[step][v >> kSplits]};
+          if constexpr (kSplits) SplitNibbles(planes[0], planes);
+          columns[step] = kE2m1 ? EncodeE2m1(planes[v & kSplits]) : planes[v & kSplits];
+        }
+        JAXACLNN_UNROLL
+        for (int r = 0; r < kRows; r++) {
+          int32_t* place = sums + r * kPanelSums + (kVectors * part + v) * kLanes;
+          const Ints earlier = !kStarts ? Load<Ints>(place)
+                               : adds   ? Load<Ints>(place) + starts[r]
+                                        : starts[r];
+          Ints sum = kNarrowSums ? Ints{} : earlier;
+          JAXACLNN_UNROLL
+          for (int step = 0; step < kSteps; step++)
+            sum = DotBytes(columns[step], fours[r][step], sum);
+          Store(place, kNarrowSums ? earlier + WidenSums(sum) : sum);
         }
       }
-      if (is_last && slab.finished) slab.finished(number, sums);
     }
+    if (finishes) slab.finished(number, sums);
   }
 }
 
+template <bool kSplits, bool kE2m1, int kRows>
+void SweepSlab(const SlabProduct& slab, Prefetcher& next_slab) {
+  static constexpr decltype(&Sweep<kSplits, kE2m1, kRows, 1, false>) kSweeps[2][2] = {
+      {Sweep<kSplits, kE2m1, kRows, 1, false>, Sweep<kSplits, kE2m1, kRows, 1, true>},
+      {Sweep<kSplits, kE2m1, kRows, 2, false>, Sweep<kSplits, kE2m1, kRows, 2, true>}};
+  const int64_t panels = slab.panels, most = SweptSteps(panels);
+  const int64_t lead = std::min(LeadSteps(panels), slab.steps);
+  Prefetcher rest;
+  rest.Add({slab.lines + 4 * lead * slab.pitch, slab.pitch, 4 * (slab.steps - lead),
+            std::min(panels * kLineBytes, slab.pitch)});
+  // The last sweeps fetch the start of the next slab, and also its scales and rows of x.
+  const int64_t spare = CeilDiv(next_slab.lines() * most, lead * panels) - 4 * most;
+  for (int64_t first = 0; first < slab.steps; first += most) {
+    const bool is_last = first + lead >= slab.steps;
+    kSweeps[std::min(most, slab.steps - first) - 1][first == 0](
+        slab, first, is_last ? next_slab : rest, is_last ? spare : 0);
+  }
+}
+
+template <int kRows>
+void SweepRows(const SlabProduct& slab, Prefetcher& next_slab) {
+  if (slab.encoding.is_e2m1) return SweepSlab<true, true, kRows>(slab, next_slab);
+  (slab.encoding.planes == 2 ? SweepSlab<true, false, kRows>
+                             : SweepSlab<kNarrowSums, false, kRows>)(slab, next_slab);
+}
+
 inline void SweepBytes(const SlabProduct& slab, Prefetcher& next_slab) {
-  if (slab.encoding.is_e2m1) return SweepSlab<Form::kNibbles, true>(slab, next_slab);
-  constexpr Form kWhole = kNarrowSums ? Form::kNibbles : Form::kBytes;
-  (slab.encoding.planes == 2 ? SweepSlab<Form::kNibbles> : SweepSlab<kWhole>)(slab, next_slab);
+  (slab.rows == 1 ? SweepRows<1> : SweepRows<kSweptRows>)(slab, next_slab);
 }
 
 }  // namespace jaxaclnn

@@ -7,11 +7,8 @@
 namespace jaxaclnn {
 
 constexpr int kByteTileRows = 6, kByteTileVectors = kSums / kByteTileRows;
-constexpr int kStreamedSteps = 16,
-              kStreamedDepth = 4 * kStreamedSteps;  // of a slab that is streamed
 // After a run a tile's sums leave their registers, which narrow ones must before they overflow.
 constexpr int kRunSteps = kNarrowSums ? 16 : kSlabSteps, kRunDepth = 4 * kRunSteps;
-constexpr int kSweptRows = 2;               // so few take byte_sweeps.h
 constexpr int kPanelSums = 2 * kLineBytes;  // room for those of one row
 
 // One row's share of a slab, as the tiles take it.
@@ -40,11 +37,13 @@ struct PackedRow {
         starts[run] = sum * -zero;
       }
     }
+    wide_start = total * -zero;
     return total;
   }
 
   int32_t fours[kSlabSteps];               // four bytes for each step
   int32_t starts[kSlabSteps / kRunSteps];  // of each run's sums
+  int32_t wide_start;                      // of the slab's, if they are kept in 32 bits
 };
 
 // How a panel is kept.
@@ -82,12 +81,6 @@ struct ByteTile {
     }
   }
 
-  // For one row, whose weights go to `Add`.
-  JAXACLNN_INLINE ByteTile(const PackedRow* row, Ints start) : x(row), weights(nullptr), first(0) {
-    JAXACLNN_UNROLL
-    for (Ints& sum : sums[0]) sum = start;
-  }
-
   JAXACLNN_INLINE void Multiply(int64_t step) {
     Bytes columns[kVectors];
     JAXACLNN_UNROLL
@@ -99,10 +92,6 @@ struct ByteTile {
         columns[v + 1] = weights[step * kStride + v + 1];
       }
     }
-    Add(step, columns);
-  }
-
-  JAXACLNN_INLINE void Add(int64_t step, const Bytes (&columns)[kVectors]) {
     JAXACLNN_UNROLL
     for (int r = 0; r < kRows; r++) {
       const Ints four = x[r].fours[first + step] + Ints{};
@@ -172,10 +161,6 @@ struct ByteTile {
 
 // Rows of x times panels that lie side by side.
 struct SlabProduct {
-  bool streams() const {
-    return steps == kStreamedSteps && rows > kSweptRows && rows <= kByteTileRows;
-  }
-
   const PackedRow* x;
   int64_t rows, steps;
   const char* lines;
@@ -250,70 +235,10 @@ void MultiplySlab(const SlabProduct& slab, Prefetcher& prefetcher) {
   }
 }
 
-// For one run and one tile's rows, where memory should set the pace. Everything is spread evenly
-// among the products: making the next panel, and fetching from the second cache and from memory.
-template <Form kForm, int kRows>
-void StreamRows(const SlabProduct& slab, Prefetcher& prefetcher) {
-  using Tile = ByteTile<kForm, kRows>;
-  constexpr int kMade = kStreamedSteps / Tile::kInPanel, kLines = 4 * kMade,
-                kFetches = kLines + CeilDiv(kLines, 8);
-  const int64_t pitch = slab.pitch;
-  const Bytes flip = Bytes{} + slab.encoding.flip;
-  const PackedRow* x = slab.x;
-  const bool adds = slab.adds;
-  Bytes *panel = slab.scratch, *next = panel + kStreamedSteps * Tile::kStride;
-  MakePanel<false>(slab, 0);
-  for (int64_t number = 0; number < slab.panels; number++, std::swap(panel, next)) {
-    const bool is_last = number + 1 == slab.panels;
-    // What follows the last panel is the first of the next slab, which is only fetched.
-    const uintptr_t first_line = reinterpret_cast<uintptr_t>(slab.lines) +
-                                 (is_last ? kStreamedDepth * pitch : (number + 1) * kLineBytes);
-    int32_t* const sums = slab.sums + number * slab.sums_pitch;
-    for (int64_t part = 0; part < Tile::kInPanel; part++) {
-      uintptr_t lines = first_line + part * kLines * pitch;
-      uintptr_t later =
-          part + 1 == Tile::kInPanel ? first_line + kLineBytes : lines + kLines * pitch;
-      if (is_last) later = lines;
-      Bytes* made = next + part * kMade * Tile::kStride;
-      const uintptr_t ahead = prefetcher.Claim(kFetches);
-      Tile tile(x, 0, panel, part);
-      JAXACLNN_UNROLL
-      for (int step = 0; step < kStreamedSteps; step++) {
-        if (step % Tile::kInPanel == 0) {
-          if (!is_last) MakeStep<false>(reinterpret_cast<const char*>(lines), pitch, flip, made);
-          TouchStep(later, pitch);
-          lines += 4 * pitch, later += 4 * pitch, made += Tile::kStride;
-        }
-        JAXACLNN_UNROLL
-        for (int i = step * kFetches / kStreamedSteps; i < (step + 1) * kFetches / kStreamedSteps;
-             i++) {
-          Prefetcher::Touch(ahead + i * kLineBytes);
-        }
-        tile.Multiply(step);
-      }
-      tile.Write(sums, part, adds);
-    }
-    if (slab.finished) slab.finished(number, sums);
-  }
-}
-
-template <Form kForm>
-void StreamSlab(const SlabProduct& slab, Prefetcher& prefetcher) {
-  static constexpr decltype(&StreamRows<kForm, 3>) kByHeight[kByteTileRows - kSweptRows] = {
-      StreamRows<kForm, 3>, StreamRows<kForm, 4>, StreamRows<kForm, 5>, StreamRows<kForm, 6>};
-  kByHeight[slab.rows - kSweptRows - 1](slab, prefetcher);
-}
-
 inline void MultiplyBytes(const SlabProduct& slab, Prefetcher& prefetcher) {
-  const Encoding& encoding = slab.encoding;
   constexpr Form kWhole = kNarrowSums ? Form::kNibbles : Form::kBytes;
-  constexpr Form kWholeStreamed = kNarrowSums ? Form::kPaired : Form::kBytes;
-  if (slab.streams()) {
-    (encoding.planes == 2 ? StreamSlab<Form::kPaired> : StreamSlab<kWholeStreamed>)(slab,
+  (slab.encoding.planes == 2 ? MultiplySlab<Form::kNibbles> : MultiplySlab<kWhole>)(slab,
                                                                                     prefetcher);
-  } else {
-    (encoding.planes == 2 ? MultiplySlab<Form::kNibbles> : MultiplySlab<kWhole>)(slab, prefetcher);
-  }
 }
 
 }  // namespace jaxaclnn

@@ -47,6 +47,8 @@ class FloatWorker {
       weights_.Multiply(job, slab.start, {x, rows, streamed, sums, slab.start > run.start},
                         prefetcher);
     }
+    if (job.streams && !streamed)
+      prefetcher.Fetch(prefetcher.lines());  // too few tiles to spread it
     if (slab.stop < run.stop) return;
     for (int64_t row = 0; run.start && row < rows; row++) {
       for (int64_t i = 0; i < streamed; i += kLanes)
@@ -71,7 +73,8 @@ class FloatWorker {
   }
 
   bool Streams(const Job& job, int64_t depth) const {
-    return job.streams && depth < problem_.depth && RunOf(depth).size() % kStreamDepth == 0;
+    return job.streams && job.columns.size() >= kFloatPanel && depth < problem_.depth &&
+           RunOf(depth).size() % kStreamDepth == 0;
   }
 
   void FillPanel(const Job& job, Span depths, Span columns) {
@@ -121,15 +124,16 @@ void WeightGradient(const Problem& problem) {
                         {top, std::min(top + kHeight, depth)},
                         {left, std::min(left + kWidth, columns)},
                         0,
-                        false});
+                        false,
+                        0});
       }
     }
   }
-  const double cycles =
-      (problem.experts.size() + 0.5 * problem.live_rows / kLanes) * depth * columns;
-  const int64_t threads = ThreadsFor(problem.call.pool, jobs.size(), cycles);
-  Queue<Job> queue(std::move(jobs), threads);
-  RunTogether(problem.call.pool, threads, [&] {
+  Queue<Job> queue(problem.call.pool, std::move(jobs), [&](const Job& job) {
+    return (1 + 0.5 * problem.experts[job.expert].size() / kLanes) * job.rows.size() *
+           job.columns.size();
+  });
+  RunTogether(problem.call.pool, queue.threads(), [&] {
     const bool paired = PairsFor(d_rows.type) && PairsFor(problem.x.type);
     Matrix left(kFloatRun, PitchFor(kHeight), paired), right(kFloatRun, PitchFor(kWidth), paired);
     Matrix sums(kHeight, PitchFor(kWidth));

@@ -1,5 +1,6 @@
 // Products with rows of int8: exact sums for each scale group, scaled in the groups' order.
 
+#include "moe/cpu/byte_streams.h"
 #include "moe/cpu/byte_sweeps.h"
 #include "moe/cpu/packed.h"
 #include "moe/cpu/results.h"
@@ -35,7 +36,7 @@ class IntegerWorker {
     if (slab.stop % group_size_ == 0)
       weights_.FetchScales(job.expert, {group, group + 1}, job.columns, prefetcher);
     if (Sweeps(job))  // which fetch one another
-      slab.stop = std::min(slab.start + 4 * SweptSteps(encoding_.is_e2m1, Panels(job)), slab.stop);
+      slab.stop = std::min(slab.start + 4 * LeadSteps(Panels(job)), slab.stop);
     prefetcher.Add(weights_.RegionOf(job.expert, slab, job.columns));
   }
 
@@ -47,6 +48,8 @@ class IntegerWorker {
     const int64_t panels = Panels(job);
     // Sums outlive their panel only if a group has several slabs, or sweeps.
     const int64_t sums_pitch = starts_group && ends_group && !Sweeps(job) ? 0 : rows * kPanelSums;
+    const bool streams = job.streams && CeilDiv(slab.size(), 4) == kStreamedSteps;
+    const auto loop = Sweeps(job) ? SweepBytes : streams ? StreamBytes : MultiplyBytes;
     auto multiply = [&](Span some, const char* lines, int64_t pitch) {
       SlabProduct product = {x_.data(),  rows,           CeilDiv(slab.size(), 4),
                              lines,      pitch,          some.size(),
@@ -67,13 +70,13 @@ class IntegerWorker {
       auto add_offsets = [&](int64_t number, int32_t*) {
         AddOffsets(job, slab, (some.start + number) * encoding_.columns, products);
       };
-      if (ends_group && (encoding_.splits_bytes() || bias_ || product.streams())) {
+      if (ends_group && (encoding_.splits_bytes() || bias_ || loop != MultiplyBytes)) {
         product.finished = std::ref(add_group);
       } else if (ends_group) {
         product.scaling_of = std::ref(scaling_of);
         if (weights_.offset) product.finished = std::ref(add_offsets);
       }
-      (Sweeps(job) ? SweepBytes : MultiplyBytes)(product, prefetcher);
+      loop(product, prefetcher);
     };
     // What a line holds past the last column does no harm, as long as it is in the array.
     const int64_t room = weights_.Row(weights_.elements.shape[0], 0) -
@@ -218,8 +221,8 @@ class IntegerWorker {
 void IntegerProduct(const Problem& problem) {
   const Packed weights(problem.call);
   const int64_t columns = Encoding(weights.has_nibbles, weights.has_integers).columns;
-  const Appetite appetite = {columns, kByteTileRows - bool(problem.call.array("bias")),
-                             64 * columns, 12.0 / columns, 0.25 / kLanes};
+  const Appetite appetite = {columns, kStreamedRows - bool(problem.call.array("bias")),
+                             64 * columns, kCyclesALine / columns, 0.25 / kLanes};
   RunJobs<IntegerWorker>(problem, problem.Cut(appetite));
 }
 

@@ -1,5 +1,7 @@
 #include "moe/cpu/problem.h"
 
+#include <cmath>
+
 namespace jaxaclnn {
 
 Problem::Problem(const Call& call)
@@ -8,7 +10,8 @@ Problem::Problem(const Call& call)
       out(call.array("out")),
       depth(x.shape[1]),
       columns(out.shape.back()) {
-  const Array offsets = call.array("offsets");
+  const Array& offsets = call.array("offsets");
+  experts.reserve(offsets.size());
   for (int64_t i = 1; i < offsets.size(); i++) {
     experts.push_back(
         {live_rows, std::clamp<int64_t>(offsets.as<int32_t>()[i], live_rows, x.shape[0])});
@@ -21,46 +24,57 @@ Problem::Problem(const Call& call)
 }
 
 Plan Problem::Cut(const Appetite& appetite) const {
-  constexpr int64_t kMostRows = 192, kRowStep = 6;
+  constexpr int64_t kLeastRows = 24, kMostRows = 192, kRowStep = 6;
   // A job's sums stay in the second cache, of which processors with AVX-512 have twice as much.
   constexpr int64_t kMostSums = (kVectorBytes == 64 ? 96 : 48) * 1024;
+  constexpr int64_t kJobsAThread = 4;  // so that threads end together
+  const int64_t wanted_jobs = kJobsAThread * call.pool.threads;
+  Plan plan;
+  plan.stripe =
+      RoundUp(std::min<int64_t>(CeilDiv(columns, wanted_jobs), 256), appetite.column_step);
+  const int64_t stripes = CeilDiv(columns, plan.stripe);
+  const int64_t most_rows = std::clamp(live_rows * stripes / wanted_jobs, kLeastRows, kMostRows);
+
   std::vector<Job> chunks;
-  auto cycles_of = [&](const Job& job) {
-    return (appetite.cycles_a_weight + job.rows.size() * appetite.cycles_a_product) * depth *
-           columns;
-  };
+  chunks.reserve(experts.size());
   double cycles = 0;
   for (int64_t expert = 0; expert < int64_t(experts.size()); expert++) {
     const Span own = experts[expert];
-    const int64_t height = EvenSize(own.size(), kMostRows, kRowStep);
+    const int64_t height = EvenSize(own.size(), most_rows, kRowStep);
     for (int64_t top = own.start; top < own.stop; top += height) {
       const Span rows = {top, std::min(top + height, own.stop)};
+      const double a_weight = appetite.cycles_a_weight + rows.size() * appetite.cycles_a_product;
       chunks.push_back({first_expert + expert,
                         rows,
                         {},
                         int64_t(chunks.size()),
-                        rows.size() <= appetite.most_streamed_rows});
-      cycles += cycles_of(chunks.back());
+                        rows.size() <= appetite.most_streamed_rows,
+                        a_weight * depth * columns});
+      cycles += chunks.back().cycles;
     }
   }
 
-  Plan plan;
-  plan.stripe = RoundUp(std::min<int64_t>(CeilDiv(columns, 4 * call.pool.threads), 256),
-                        appetite.column_step);
-  plan.threads = ThreadsFor(call.pool, chunks.size() * CeilDiv(columns, plan.stripe), cycles);
-  for (Job job : chunks) {
+  const int64_t threads = ThreadsFor(call.pool, chunks.size() * stripes, cycles);
+  plan.jobs.reserve(2 * chunks.size());
+  for (const Job& chunk : chunks) {
+    int64_t most_columns = kMostSums / chunk.rows.size();
+    if (chunk.streams) most_columns = std::min(most_columns, appetite.most_streamed_columns);
     // Whole rows of weights are read fastest, but the last jobs must be short enough to share out.
-    const double share =
-        plan.threads == 1 ? 1 : std::min(cycles / plan.threads / cycles_of(job), 1.0);
-    cycles -= cycles_of(job);
-    int64_t width = std::min<int64_t>(share * columns + 1, kMostSums / job.rows.size());
-    if (job.streams) width = std::min(width, appetite.most_streamed_columns);
-    width = EvenSize(columns, std::max(width, plan.stripe), plan.stripe);
-    plan.most_rows = std::max(plan.most_rows, job.rows.size());
-    plan.most_sums = std::max(plan.most_sums, (job.rows.size() + 1) * PitchFor(width));
-    for (int64_t left = 0; left < columns; left += width) {
-      job.columns = {left, std::min(left + width, columns)};
-      plan.jobs.push_back(job);
+    const int64_t sharers =
+        std::ceil(0.99 * threads * chunk.cycles / std::max(cycles, chunk.cycles));
+    cycles -= chunk.cycles;
+    const int64_t most_stripes = std::max<int64_t>(most_columns / plan.stripe, 1);
+    const int64_t pieces = std::min(RoundUp(CeilDiv(stripes, most_stripes), sharers), stripes);
+    const int64_t width = CeilDiv(stripes, pieces) * plan.stripe;
+    plan.most_rows = std::max(plan.most_rows, chunk.rows.size());
+    plan.most_sums = std::max(plan.most_sums, (chunk.rows.size() + 1) * PitchFor(width));
+    for (int64_t piece = 0; piece < pieces; piece++) {
+      auto edge = [&](int64_t i) {
+        return std::min(CeilDiv(i * stripes, pieces) * plan.stripe, columns);
+      };
+      Job& job = plan.jobs.emplace_back(chunk);
+      job.columns = {edge(piece), edge(piece + 1)};
+      job.cycles *= double(job.columns.size()) / columns;
     }
   }
   return plan;

@@ -12,6 +12,7 @@ struct Job {
   Span rows, columns;
   int64_t chunk;  // the number of those rows, among all that are cut so
   bool streams;   // few rows, so that memory sets the pace
+  double cycles;
 };
 
 // A job's rows times its columns, before any factor of a row.
@@ -33,7 +34,7 @@ struct Appetite {
 struct Plan {
   std::vector<Job> jobs;  // chunk after chunk
   int64_t stripe = 1;     // a job's columns start at a multiple of this
-  int64_t most_rows = 0, most_sums = 0, threads = 1;
+  int64_t most_rows = 0, most_sums = 0;
 };
 
 struct Problem {

@@ -2,6 +2,8 @@
 
 #pragma once
 
+#include <mutex>
+
 #include "moe/cpu/problem.h"
 
 namespace jaxaclnn {
@@ -82,14 +84,19 @@ class Results {
 // rows at a time, and what a slab reads is fetched during the one before.
 template <class Worker>
 void RunJobs(const Problem& problem, const Plan& plan) {
-  Queue<Job> queue(plan.jobs, plan.threads);
+  Queue<Job> queue(problem.call.pool, plan.jobs, [](const Job& job) { return job.cycles; });
   Results results(problem, plan);
-  RunTogether(problem.call.pool, plan.threads, [&] {
+  RunTogether(problem.call.pool, queue.threads(), [&] {
     Worker worker(problem, plan);
     const Buffer<float> sums(plan.most_sums);
     Prefetcher prefetcher;
     for (const Job *job = queue.Take(), *next = nullptr; job; job = next ? next : queue.Take()) {
       const Products products = {sums.data(), PitchFor(RoundUp(job->columns.size(), plan.stripe))};
+      if (job != next) {  // nothing has asked for its start, and memory is fastest in order
+        prefetcher.Clear();
+        worker.Fetch(*job, worker.SlabFrom(*job, 0), prefetcher);
+        prefetcher.Fetch(prefetcher.lines());
+      }
       for (Span slab = worker.SlabFrom(*job, 0); !slab.empty();) {
         const Span following = worker.SlabFrom(*job, slab.stop);
         prefetcher.Clear();
