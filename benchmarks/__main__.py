@@ -14,6 +14,7 @@ NAMES = (
     "attention",
     "paged",
     "grouped_matmul",
+    "float_experts",
     "formats",
     "threads",
     "mx_matmul",

@@ -83,6 +83,20 @@ def _int4_matmul(rows: tuple[int, ...], k: int, n: int) -> Callable[[], Any]:
     return lambda: [aten._weight_int4pack_mm_for_cpu(x, w, group, scales) for x, w in experts]
 
 
+def grouped_matmul(shape: list[int], dtype: str, product: str) -> float:
+    """One of the three products for [experts, rows of each, k, n], with no copy for a transpose."""
+    x, weights, d_out, ends = _experts(*shape, dtype)
+    operands = {"forward": (x, weights), "d_x": (d_out, weights.mT), "d_weights": (x.T, d_out)}
+    return _seconds(lambda: functional.grouped_mm(*operands[product], offs=ends))
+
+
+@functools.lru_cache(1)
+def _experts(experts: int, rows: int, k: int, n: int, dtype: str) -> tuple[torch.Tensor, ...]:
+    shapes = (experts * rows, k), (1, k, n), (experts * rows, n)
+    x, one, d_out = (torch.randn(shape).to(getattr(torch, dtype)) for shape in shapes)
+    return x, one.repeat(experts, 1, 1), d_out, rows * torch.arange(1, experts + 1).int()
+
+
 @torch.inference_mode()
 def perplexity(model: str, paragraphs: list[str], batch_sizes: list[int]) -> dict[str, Any]:
     """transformers in float32, timed with each number of paragraphs in a padded batch."""

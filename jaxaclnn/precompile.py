@@ -5,10 +5,11 @@ import sys
 
 from jaxaclnn.attention.cpu import backend as attention
 from jaxaclnn.moe.cpu import backend as moe
+from jaxaclnn.mx.cpu import backend as mx
 
 __all__ = ["load"]
 
-KERNELS = attention.KERNELS, moe.KERNELS
+KERNELS = attention.KERNELS, moe.KERNELS, mx.KERNELS
 
 
 def load() -> dict[str, str | None]:

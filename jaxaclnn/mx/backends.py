@@ -7,6 +7,7 @@ from jaxaclnn.dispatch import Backend, Registry, Request
 from jaxaclnn.mx import reference, sample
 from jaxaclnn.mx.ampere import backend as ampere
 from jaxaclnn.mx.ascend import backend as ascend
+from jaxaclnn.mx.cpu import backend as cpu
 from jaxaclnn.mx.hopper import backend as hopper
 from jaxaclnn.mx.hopper.tiles import GpuMXTiles
 from jaxaclnn.mx.problem import FIELDS, Forward
@@ -21,6 +22,7 @@ FORWARD = Registry[Forward](
         tpu.FORWARD,
         hopper.FORWARD,
         ampere.FORWARD,
+        cpu.FORWARD,
         xla.FORWARD,
         Backend("reference", lambda: reference.forward, FIELDS),
     ),

@@ -61,12 +61,10 @@ class Pool {
   const int64_t size;
 
  private:
-  // E5M2 is float16's upper byte.
   bool ReadFloat8(int64_t first, float* target) const {
     Ints not_finite = {};
     ForEachVector<8>(array.address(first), size, [&](int64_t i, const char* bytes) {
-      const Floats x =
-          mantissa_bits_ == 3 ? ReadE4m3(bytes) : WidenFloat16(BytesAsHalves(bytes) << 8);
+      const Floats x = mantissa_bits_ == 3 ? ReadE4m3(bytes) : ReadE5m2(bytes);
       Store(target + i, x);
       not_finite |= (Ints)(x - x);
     });

@@ -76,7 +76,7 @@ class Strips {
   // Takes one vector's rows.
   void Put(int64_t vector, const float* rows, int64_t pitch) {
     auto [top, left] = Corner(vector);
-    TransposeRows(rows, pitch, height_, matrix_[top] + left, kStrip);
+    TransposeRows(rows, 4 * pitch, height_, matrix_[top] + left, kStrip);
     matrix_.ReadyDown({top, top + height_}, {left, left + kLanes});
   }
 

@@ -48,7 +48,7 @@ void Table::Read(const Rows& rows, int64_t vector, Span keys, Entries& entries) 
     }
     std::fill(by_row[lane] + read, by_row[lane] + padded, 0.0f);
   }
-  TransposeRows(by_row[0], kMostKeys, count, reinterpret_cast<float*>(entries), kLanes);
+  TransposeRows(by_row[0], sizeof by_row[0], count, reinterpret_cast<float*>(entries), kLanes);
 }
 
 Span Table::Trim(const Rows& rows, int64_t vector, Span keys) const {

@@ -33,6 +33,17 @@ JAXACLNN_INLINE Floats ReadE4m3(const void* source) {
   return WidenFloat16(bits ^ ((bits + 0x80) & 0x4000)) * 256;
 }
 
+// It is float16's upper byte.
+JAXACLNN_INLINE Floats ReadE5m2(const void* source) {
+  return WidenFloat16(BytesAsHalves(source) << 8);
+}
+
+// Code 0 is subnormal, and so counts as zero.
+JAXACLNN_INLINE Floats ReadE8m0(const void* source) {
+  const Ints codes = BytesAsInts(source);
+  return (Floats)(codes == -1 ? codes : (codes & 255) << 23);
+}
+
 template <Type kType>
 struct Format {
   static constexpr int kBytes = kType == Type::kFloat32 ? 4 : 2;

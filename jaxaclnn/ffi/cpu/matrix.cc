@@ -16,19 +16,32 @@ void MultiplyTiles(const Product& product, int64_t tiles, Prefetcher& prefetcher
   const int64_t stride = product.left.stride, left_step = product.left.depth_stride;
   const int64_t right_step = product.right.depth_stride, pitch = product.target_pitch;
   const int64_t steps = kPaired ? CeilDiv(product.depth, 2) : product.depth;
+  constexpr int kStepsATouch = kLanes == 16 ? 2 : 4, kFractionBits = 32;
+  constexpr int64_t kMostLines = 256;
+  const int64_t touches = steps / kStepsATouch;
+  const int64_t per_line = (int64_t(1) << kFractionBits) / std::max<int64_t>(touches, 1);
   for (int64_t tile = 0; tile < tiles; tile++) {
-    prefetcher.Fetch(steps / 8);
+    // Fetches go between the steps, since a burst of them would hold the arithmetic up.
+    uintptr_t lines[kMostLines];
+    const int64_t count = prefetcher.ListFor(steps, std::min(touches, kMostLines), lines);
+    const int64_t spacing = count * per_line;
     const float* left = product.left.data + tile * kRows * stride;
     const float* right = product.right.data;
     Floats sums[kRows][kVectors] = {};
-#pragma GCC unroll 4
-    for (int64_t step = 0; step < steps; step++, left += left_step, right += right_step) {
+    auto take_step = [&]() JAXACLNN_INLINE_LAMBDA {
       Floats columns[kVectors];
       JAXACLNN_UNROLL
       for (int v = 0; v < kVectors; v++) columns[v] = Load(right + v * kLanes);
       JAXACLNN_UNROLL
       for (int r = 0; r < kRows; r++) AddProducts<kPaired>(left + r * stride, columns, sums[r]);
+      left += left_step, right += right_step;
+    };
+    for (int64_t touch = 0, place = spacing / 2; touch < touches; touch++, place += spacing) {
+      Prefetcher::Touch<Cache::kFirst>(lines[place >> kFractionBits]);
+      JAXACLNN_UNROLL
+      for (int step = 0; step < kStepsATouch; step++) take_step();
     }
+    for (int64_t step = touches * kStepsATouch; step < steps; step++) take_step();
     float* target = product.target + tile * kRows * pitch;
     const bool adds = product.mode == Mode::kAdd;
     JAXACLNN_UNROLL

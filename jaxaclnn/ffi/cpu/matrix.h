@@ -37,6 +37,7 @@ class Matrix {
   }
 
   int64_t pitch() const { return pitch_; }
+  bool is_paired() const { return kDotsPairs && paired_; }
   float* operator[](int64_t row) const { return values_.data() + row * pitch_; }
   void Zero(Span rows) const { std::fill((*this)[rows.start], (*this)[rows.stop], 0.0f); }
 
@@ -78,9 +79,11 @@ class Matrix {
     }
   }
 
- private:
-  bool is_paired() const { return kDotsPairs && paired_; }
+  // For filling a paired one straight from bfloat16.
+  float* PairsAlong(int64_t row) const { return &pairs_along_[row * pitch_ / 2]; }
+  float* PairsDown(int64_t row) const { return &pairs_down_[row / 2 * pitch_]; }
 
+ private:
   int64_t pitch_;
   bool paired_;
   Buffer<float> values_, pairs_along_, pairs_down_;
@@ -115,6 +118,11 @@ struct Product {
   float* target;
   int64_t target_pitch;
 };
+
+// About how many steps `Multiply` takes, over all its tiles.
+inline int64_t StepsOf(int64_t rows, int64_t columns, int64_t depth, bool paired) {
+  return CeilDiv(rows * CeilDiv(columns, kLanes), kSums) * (paired ? CeilDiv(depth, 2) : depth);
+}
 
 // Each entry is summed from zero in the order of the depth, so its bits do not depend on the sizes
 // of the other two axes. `prefetcher` advances meanwhile.

@@ -79,7 +79,28 @@ enum class Cache { kSecond = 2, kFirst = 3 };  // as `__builtin_prefetch` number
 // The processor does not see such short rows coming, and stalls if it is asked for many at once.
 class Prefetcher {
  public:
-  void Clear() { next_ = stop_ = added_ = begun_ = lines_ = current_.rows = 0; }
+  void Clear() {
+    next_ = stop_ = added_ = begun_ = lines_ = current_.rows = 0;
+    pace_ = 0.125;
+  }
+
+  // Makes `ListFor` hand out all that was added in so many steps of arithmetic.
+  void SpreadOver(int64_t steps) { pace_ = float(lines_) / steps; }
+
+  // Lists the lines that are due in `steps`, for the caller to `Touch`, and returns how many. Those
+  // beyond `most` are fetched at once. The list's first entry is always set.
+  __attribute__((noinline)) int64_t ListFor(int64_t steps, int64_t most, uintptr_t* list) {
+    const int64_t due = pace_ * steps + 0.99f, wanted = std::min(due, most);
+    if (due > most) FetchAcrossRows<Cache::kSecond>(due - most);
+    list[0] = reinterpret_cast<uintptr_t>(this);
+    int64_t count = 0;
+    while (count < wanted && (next_ < stop_ || NextRow())) {
+      const uintptr_t stop = std::min<uintptr_t>(stop_, next_ + (wanted - count) * kLineBytes);
+      for (uintptr_t line = std::exchange(next_, stop); line < stop; line += kLineBytes)
+        list[count++] = line;
+    }
+    return count;
+  }
 
   // At most how many were added.
   int64_t lines() const { return lines_; }
@@ -148,6 +169,7 @@ class Prefetcher {
   uintptr_t next_ = 0, stop_ = 0;
   Region current_, regions_[kMostRegions];
   int64_t added_ = 0, begun_ = 0, lines_ = 0;
+  float pace_ = 0.125;  // lines a step
 };
 
 }  // namespace jaxaclnn

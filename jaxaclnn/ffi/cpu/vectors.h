@@ -126,13 +126,14 @@ JAXACLNN_INLINE void Transpose(Floats (&square)[kLanes]) {
 }
 
 // Turns `kLanes` rows of `count` floats, rounded up to whole vectors, into as many rows of
-// `kLanes`.
-inline void TransposeRows(const float* source, int64_t source_pitch, int64_t count, float* target,
+// `kLanes`. Those of the source lie `source_bytes` apart.
+inline void TransposeRows(const void* source, int64_t source_bytes, int64_t count, float* target,
                           int64_t target_pitch) {
   for (int64_t column = 0; column < count; column += kLanes) {
     Floats square[kLanes];
     JAXACLNN_UNROLL
-    for (int i = 0; i < kLanes; i++) square[i] = Load(source + i * source_pitch + column);
+    for (int i = 0; i < kLanes; i++)
+      square[i] = Load(static_cast<const char*>(source) + i * source_bytes + 4 * column);
     Transpose(square);
     JAXACLNN_UNROLL
     for (int i = 0; i < kLanes; i++) Store(target + (column + i) * target_pitch, square[i]);

@@ -4,19 +4,11 @@
 
 #pragma once
 
+#include "ffi/cpu/factors.h"
 #include "moe/cpu/float_streams.h"
 #include "moe/cpu/packed.h"
 
 namespace jaxaclnn {
-
-// Copies a block of `array`, whose matrix starts at element `first`, to the corner of `target`.
-inline void ReadBlock(const Array& array, int64_t first, Span rows, Span columns,
-                      const Matrix& target) {
-  const int64_t pitch = array.shape.back();
-  for (int64_t row = rows.start; row < rows.stop; row++) {
-    ReadRow(array, first + row * pitch + columns.start, columns.size(), target[row - rows.start]);
-  }
-}
 
 class FloatSource {
  public:
@@ -27,12 +19,19 @@ class FloatSource {
   double cycles_a_weight() const { return weights_.element_bytes() / 4.0; }
 
   void Fetch(int64_t expert, Span rows, Span columns, Prefetcher& prefetcher) const {
-    prefetcher.Add({Corner(expert, rows.start, columns.start), Pitch(), rows.size(),
-                    columns.size() * weights_.element_bytes()});
+    prefetcher.Add(RegionOf(weights_, First(expert), rows, columns));
   }
 
   void Read(int64_t expert, Span rows, Span columns, const Matrix& target) const {
     ReadBlock(weights_, First(expert), rows, columns, target);
+  }
+
+  void ReadFactor(int64_t expert, Span rows, Span columns, const Matrix& target) const {
+    ReadDown(weights_, First(expert), rows, columns, target);
+  }
+
+  bool TryToTurnFactor(int64_t expert, Span rows, Span columns, const Matrix& target) const {
+    return TryToReadTurned(weights_, First(expert), rows, columns, target);
   }
 
   void Multiply(const Job& job, int64_t row, Stream stream, Prefetcher& prefetcher) const {
@@ -114,6 +113,13 @@ class DecodingSource {
       }
     });
   }
+
+  void ReadFactor(int64_t expert, Span rows, Span columns, const Matrix& target) {
+    Read(expert, rows, columns, target);
+    target.ReadyDown({0, rows.size()}, {0, columns.size()});
+  }
+
+  bool TryToTurnFactor(int64_t, Span, Span, const Matrix&) const { return false; }
 
   void Multiply(const Job& job, int64_t row, Stream stream, Prefetcher& prefetcher) {
     Hold(job.expert, row / weights_.group_size, job.columns);

@@ -27,6 +27,8 @@ class FloatWorker {
   }
 
   void Fetch(const Job& job, Span slab, Prefetcher& prefetcher) const {
+    if (slab.start % kFloatRun == 0)
+      prefetcher.Add(RegionOf(problem_.x, 0, job.rows, RunOf(slab.start)));
     Span rows = slab, columns = job.columns;
     if (transposed_) std::swap(rows, columns);
     weights_.Fetch(job.expert, rows, columns, prefetcher);
@@ -35,10 +37,7 @@ class FloatWorker {
   void Step(const Job& job, Span slab, Products products, Prefetcher& prefetcher) {
     const Span run = RunOf(slab.start);
     const int64_t rows = job.rows.size();
-    if (slab.start == run.start) {
-      ReadBlock(problem_.x, 0, job.rows, run, x_);
-      x_.ReadyAlong({0, rows}, {0, run.size()});
-    }
+    if (slab.start == run.start) ReadAlong(problem_.x, 0, job.rows, run, x_);
     const int64_t streamed =
         Streams(job, slab.start) ? job.columns.size() / kFloatPanel * kFloatPanel : 0;
     const Products sums = run.start ? Products{run_sums_.data(), products.pitch} : products;
@@ -47,13 +46,12 @@ class FloatWorker {
       weights_.Multiply(job, slab.start, {x, rows, streamed, sums, slab.start > run.start},
                         prefetcher);
     }
-    if (job.streams && !streamed)
-      prefetcher.Fetch(prefetcher.lines());  // too few tiles to spread it
     if (slab.stop < run.stop) return;
     for (int64_t row = 0; run.start && row < rows; row++) {
       for (int64_t i = 0; i < streamed; i += kLanes)
         Store(products[row] + i, Load(products[row] + i) + Load(sums[row] + i));
     }
+    prefetcher.SpreadOver(StepsOf(rows, job.columns.size(), run.size(), x_.is_paired()));
     for (int64_t left = job.columns.start + streamed; left < job.columns.stop;
          left += kFloatPanel) {
       const Span columns = {left, std::min(left + kFloatPanel, job.columns.stop)};
@@ -78,12 +76,13 @@ class FloatWorker {
   }
 
   void FillPanel(const Job& job, Span depths, Span columns) {
-    if (!transposed_) weights_.Read(job.expert, depths, columns, panel_);
-    for (int64_t left = columns.start; transposed_ && left < columns.stop; left += kLanes) {
+    if (!transposed_) return weights_.ReadFactor(job.expert, depths, columns, panel_);
+    if (weights_.TryToTurnFactor(job.expert, columns, depths, panel_)) return;
+    for (int64_t left = columns.start; left < columns.stop; left += kLanes) {
       const Span some = {left, std::min(left + kLanes, columns.stop)};
       weights_.Read(job.expert, some, depths, staging_);
       staging_.Zero({some.size(), kLanes});
-      TransposeRows(staging_[0], staging_.pitch(), depths.size(),
+      TransposeRows(staging_[0], 4 * staging_.pitch(), depths.size(),
                     panel_[0] + (left - columns.start), kFloatPanel);
     }
     panel_.ReadyDown({0, depths.size()}, {0, columns.size()});
@@ -100,8 +99,8 @@ template <class Source>
 void RunFloats(const Problem& problem) {
   const Source weights(problem);
   const int64_t streamed = problem.call.option("transposed") ? 0 : weights.most_streamed_rows();
-  const Appetite appetite = {kFloatPanel, streamed, problem.columns, weights.cycles_a_weight(),
-                             0.5 / kLanes};
+  const Appetite appetite = {
+      kFloatPanel, streamed, problem.columns, 48 * 1024, weights.cycles_a_weight(), 0.5 / kLanes};
   RunJobs<FloatWorker<Source>>(problem, problem.Cut(appetite));
 }
 
@@ -109,64 +108,6 @@ void RunFloats(const Problem& problem) {
 
 void FloatProduct(const Problem& problem) {
   (problem.call.array("scale") ? RunFloats<DecodingSource> : RunFloats<FloatSource>)(problem);
-}
-
-// A job is a block of one expert's gradient, here with `rows` along the depth of the weights.
-void WeightGradient(const Problem& problem) {
-  constexpr int64_t kHeight = 96, kWidth = 256;
-  const Array d_rows = problem.call.array("d_rows");
-  const int64_t depth = problem.depth, columns = problem.columns;
-  std::vector<Job> jobs;
-  for (int64_t expert = 0; expert < int64_t(problem.experts.size()); expert++) {
-    for (int64_t top = 0; top < depth; top += kHeight) {
-      for (int64_t left = 0; left < columns; left += kWidth) {
-        jobs.push_back({expert,
-                        {top, std::min(top + kHeight, depth)},
-                        {left, std::min(left + kWidth, columns)},
-                        0,
-                        false,
-                        0});
-      }
-    }
-  }
-  Queue<Job> queue(problem.call.pool, std::move(jobs), [&](const Job& job) {
-    return (1 + 0.5 * problem.experts[job.expert].size() / kLanes) * job.rows.size() *
-           job.columns.size();
-  });
-  RunTogether(problem.call.pool, queue.threads(), [&] {
-    const bool paired = PairsFor(d_rows.type) && PairsFor(problem.x.type);
-    Matrix left(kFloatRun, PitchFor(kHeight), paired), right(kFloatRun, PitchFor(kWidth), paired);
-    Matrix sums(kHeight, PitchFor(kWidth));
-    Prefetcher prefetcher;
-    while (const Job* job = queue.Take()) {
-      const Span own = problem.experts[job->expert];
-      auto slab_from = [&](int64_t top) { return Span{top, std::min(top + kFloatRun, own.stop)}; };
-      auto fetch = [&](const Array& array, Span rows, Span part) {
-        const int64_t pitch = array.shape[1], bytes = array.element_bytes();
-        if (rows.empty()) return;
-        prefetcher.Add({array.address(rows.start * pitch + part.start), pitch * bytes, rows.size(),
-                        part.size() * bytes});
-      };
-      sums.Zero({0, job->rows.size()});
-      for (Span rows = slab_from(own.start); !rows.empty(); rows = slab_from(rows.stop)) {
-        ReadBlock(problem.x, 0, rows, job->rows, left);
-        ReadBlock(d_rows, 0, rows, job->columns, right);
-        left.ReadyDown({0, rows.size()}, {0, job->rows.size()});
-        right.ReadyDown({0, rows.size()}, {0, job->columns.size()});
-        prefetcher.Clear();
-        fetch(problem.x, slab_from(rows.stop), job->rows);
-        fetch(d_rows, slab_from(rows.stop), job->columns);
-        Multiply({left.Down(0, 0), right.Down(0, 0), job->rows.size(), job->columns.size(),
-                  rows.size(), Mode::kAdd, sums[0], sums.pitch()},
-                 prefetcher);
-      }
-      for (int64_t row = job->rows.start; row < job->rows.stop; row++) {
-        WriteRow(problem.out, (job->expert * depth + row) * columns + job->columns.start,
-                 job->columns.size(),
-                 [from = sums[row - job->rows.start]](int64_t i) { return Load(from + i); });
-      }
-    }
-  });
 }
 
 }  // namespace jaxaclnn

@@ -221,8 +221,13 @@ class IntegerWorker {
 void IntegerProduct(const Problem& problem) {
   const Packed weights(problem.call);
   const int64_t columns = Encoding(weights.has_nibbles, weights.has_integers).columns;
-  const Appetite appetite = {columns, kStreamedRows - bool(problem.call.array("bias")),
-                             64 * columns, kCyclesALine / columns, 0.25 / kLanes};
+  const int64_t most_sums = (kVectorBytes == 64 ? 96 : 48) * 1024;  // AVX-512 comes with more cache
+  const Appetite appetite = {columns,
+                             kStreamedRows - bool(problem.call.array("bias")),
+                             64 * columns,
+                             most_sums,
+                             kCyclesALine / columns,
+                             0.25 / kLanes};
   RunJobs<IntegerWorker>(problem, problem.Cut(appetite));
 }
 

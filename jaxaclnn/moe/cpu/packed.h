@@ -58,12 +58,6 @@ struct Elements {
   }
 };
 
-// Code 0 is subnormal, and so counts as zero.
-JAXACLNN_INLINE Floats ReadE8m0(const void* source) {
-  const Ints codes = BytesAsInts(source);
-  return (Floats)(codes == -1 ? codes : (codes & 255) << 23);
-}
-
 struct Packed {
   explicit Packed(const Call& call)
       : elements(call.array("weights")),

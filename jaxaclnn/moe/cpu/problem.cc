@@ -25,8 +25,6 @@ Problem::Problem(const Call& call)
 
 Plan Problem::Cut(const Appetite& appetite) const {
   constexpr int64_t kLeastRows = 24, kMostRows = 192, kRowStep = 6;
-  // A job's sums stay in the second cache, of which processors with AVX-512 have twice as much.
-  constexpr int64_t kMostSums = (kVectorBytes == 64 ? 96 : 48) * 1024;
   constexpr int64_t kJobsAThread = 4;  // so that threads end together
   const int64_t wanted_jobs = kJobsAThread * call.pool.threads;
   Plan plan;
@@ -57,7 +55,7 @@ Plan Problem::Cut(const Appetite& appetite) const {
   const int64_t threads = ThreadsFor(call.pool, chunks.size() * stripes, cycles);
   plan.jobs.reserve(2 * chunks.size());
   for (const Job& chunk : chunks) {
-    int64_t most_columns = kMostSums / chunk.rows.size();
+    int64_t most_columns = appetite.most_sums / chunk.rows.size();
     if (chunk.streams) most_columns = std::min(most_columns, appetite.most_streamed_columns);
     // Whole rows of weights are read fastest, but the last jobs must be short enough to share out.
     const int64_t sharers =

@@ -28,6 +28,7 @@ struct Appetite {
   int64_t column_step;
   int64_t most_streamed_rows;
   int64_t most_streamed_columns;  // so that a slab and the next stay in the second cache
+  int64_t most_sums;              // of a job, which stay there too
   double cycles_a_weight, cycles_a_product;
 };
 

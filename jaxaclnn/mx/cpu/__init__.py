@@ -1,0 +1,1 @@
+"""The MX matmul in C++ on the CPU."""
