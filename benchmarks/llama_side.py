@@ -44,6 +44,7 @@ TENSORS = {  # the end of a checkpoint's name: llama.cpp's names for its equal p
     "output_linear": (["ffn_down_exps"], Q4),
 }
 _model = None
+_conversations: dict[bool, "_Conversation"] = {}
 
 
 def convert(folder: str, config: dict, path: str) -> None:
@@ -79,28 +80,48 @@ def load(path: str) -> None:
     _model = llama_cpp.llama_model_load_from_file(path.encode(), defaults)
 
 
-def steps(texts: list[list[int]], prompt: int, flash: bool) -> list[float]:
-    """The seconds for the first `prompt` tokens of all `texts`, then for each later one."""
-    options = llama_cpp.llama_context_default_params()
-    options.n_threads = options.n_threads_batch = os.cpu_count()
-    options.n_seq_max, options.n_ctx = len(texts), sum(map(len, texts))
-    options.flash_attn_type = flash
-    context = llama_cpp.llama_init_from_model(_model, options)
-    batch, seconds = llama_cpp.llama_batch_init(len(texts) * prompt, 0, 1), []
-    for start, stop in [(0, prompt), *((i, i + 1) for i in range(prompt, len(texts[0])))]:
-        rows = [(number, i) for number in range(len(texts)) for i in range(start, stop)]
-        batch.n_tokens = len(rows)
+class _Conversation:
+    """Some texts of equal length, and a context that has read the start of each."""
+
+    def __init__(self, texts: list[list[int]], flash: bool) -> None:
+        options = llama_cpp.llama_context_default_params()
+        options.n_threads = options.n_threads_batch = os.cpu_count()
+        options.n_seq_max, options.n_ctx = len(texts), sum(map(len, texts))
+        options.n_batch, options.flash_attn_type = options.n_ctx, flash
+        self.context = llama_cpp.llama_init_from_model(_model, options)
+        self.batch = llama_cpp.llama_batch_init(options.n_ctx, 0, 1)
+        self.texts, self.start = texts, 0
+
+    def read(self, tokens: int) -> float:
+        """The seconds for so many more of each text."""
+        batch, stop = self.batch, self.start + tokens
+        rows = [(number, i) for number in range(len(self.texts)) for i in range(self.start, stop)]
+        batch.n_tokens, self.start = len(rows), stop
         for row, (number, i) in enumerate(rows):
-            batch.token[row], batch.pos[row], batch.logits[row] = texts[number][i], i, i == stop - 1
-            batch.n_seq_id[row], batch.seq_id[row][0] = 1, number
+            batch.token[row], batch.pos[row] = self.texts[number][i], i
+            batch.n_seq_id[row], batch.seq_id[row][0], batch.logits[row] = 1, number, i == stop - 1
         began = time.perf_counter()
-        if status := llama_cpp.llama_decode(context, batch):
+        if status := llama_cpp.llama_decode(self.context, batch):
             raise RuntimeError(f"llama_decode returned {status}")
-        llama_cpp.llama_synchronize(context)
-        seconds.append(time.perf_counter() - began)
-    llama_cpp.llama_batch_free(batch)
-    llama_cpp.llama_free(context)
-    return seconds
+        llama_cpp.llama_synchronize(self.context)
+        return time.perf_counter() - began
+
+    def close(self) -> None:
+        llama_cpp.llama_batch_free(self.batch)
+        llama_cpp.llama_free(self.context)
+
+
+def begin(texts: list[list[int]], prompt: int, flash: bool) -> float:
+    """The seconds for the first `prompt` tokens of all `texts`. Each setting has one context."""
+    if flash in _conversations:
+        _conversations[flash].close()
+    _conversations[flash] = _Conversation(texts, flash)
+    return _conversations[flash].read(prompt)
+
+
+def steps(count: int, flash: bool) -> list[float]:
+    """The seconds for each of the next tokens."""
+    return [_conversations[flash].read(1) for _ in range(count)]
 
 
 def facts() -> dict:

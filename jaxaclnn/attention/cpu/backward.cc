@@ -28,8 +28,17 @@ struct KeyGradient {
   void Add(int64_t row, int64_t slot, bool is_first, bool is_last) const {
     float* own = block[row];
     const float* earlier = sums.as<float>() + slot * size;
-    for (int64_t i = 0, count = is_first ? 0 : size; i < count; i++) own[i] += earlier[i];
-    WriteRow(is_last ? out : sums, slot * size, size, [own](int64_t i) { return Load(own + i); });
+    const int64_t whole = is_first ? 0 : size / kLanes * kLanes;
+    for (int64_t i = whole; !is_first && i < size; i++) own[i] += earlier[i];
+    WriteRow(is_last ? out : sums, slot * size, size, [=](int64_t i) {
+      return i < whole ? Load(own + i) + Load(earlier + i) : Load(own + i);
+    });
+  }
+
+  // For an `Add` that is soon to come.
+  JAXACLNN_INLINE void Touch(int64_t slot, bool is_first, bool is_last) const {
+    if (!is_first || !is_last) TouchRow(sums, slot);
+    if (is_last) TouchRow(out, slot);
   }
 
   const Array out, sums;  // the second is float32
@@ -157,6 +166,8 @@ class BackwardWorker {
     progress_.AtBlock(*link_, number, [&] {
       for (int64_t key = keys.start; adds && key < keys.stop; key++) {
         for (const KeyGradient* gradient : {&d_key_, &d_value_}) {
+          if (key + kRowsAhead < keys.stop)
+            gradient->Touch(problem_.KeySlot(link_->job, key + kRowsAhead), is_first, is_last);
           gradient->Add(key - keys.start, problem_.KeySlot(link_->job, key), is_first, is_last);
         }
       }

@@ -102,22 +102,21 @@ class ForwardWorker {
     }
   }
 
-  // Turns one vector's products into weights, and brings its sums to the new maximum.
-  void Softmax(int64_t vector, int64_t left, int64_t first_key) {
-    const Span keys = stairs_[vector], rows = rows_.Of({vector, vector + 1});
+  // Turns one vector's products into weights, raises `row_max`, and returns their sum.
+  Floats Weigh(int64_t vector, int64_t left, int64_t first_key, Floats& row_max) {
+    const Span keys = stairs_[vector];
     auto at = [first_key, column = weights_[0] + left](int64_t key) {
       return column + (key - first_key) * kStrip;
     };
-    const Floats old_max = Load(&row_max_[rows.start]);
-    Floats row_max = old_max, sum = {};
+    Floats top = row_max, sum = {};
     scoring_.ForEachKey(
         vector, keys, [&](int64_t key) { return Load(at(key)); },
         [&](int64_t key, const Scored& scored) {
           Floats logits = scored.seen ? scored.logits : Splat(-kInfinity);
-          row_max = Max(logits, row_max);
+          top = Max(logits, top);
           Store(at(key), logits);
         });
-    const Floats shift = ShiftFor(row_max), decay = Exp(old_max - shift);
+    const Floats shift = ShiftFor(row_max = top);
     for (int64_t key = keys.start; key < keys.stop; key++) {
       Floats weights = Exp(Load(at(key)) - shift);
       sum += weights;
@@ -127,6 +126,47 @@ class ForwardWorker {
       Store(at(key), ZeroUnless(scoring_.Kept(key), Load(at(key))));
     }
     weights_.ReadyDown({keys.start - first_key, keys.stop - first_key}, {left, left + kLanes});
+    return sum;
+  }
+
+  // The same, to the bit, where the logits are just the scaled products. It stores only its result.
+  Floats WeighPlainly(int64_t vector, int64_t left, int64_t first_key, Floats& row_max) {
+    const Span keys = stairs_[vector];
+    float *const first = weights_[keys.start - first_key] + left, *const end =
+                                                                      first + keys.size() * kStrip;
+    const Floats scale = Splat(scoring_.scale);
+    Floats tops[2] = {row_max, row_max}, sum = {};
+    for (const float* two = first; two < end; two += 2 * kStrip) {
+      tops[0] = Max(Load(two) * scale, tops[0]);
+      tops[1] = Max(Load(two + kStrip) * scale, tops[1]);
+    }
+    const Floats shift = ShiftFor(row_max = Max(tops[0], tops[1]));
+    float* pairs =
+        weights_.is_paired() ? weights_.PairsDown(keys.start - first_key) + left : nullptr;
+    for (float* two = first; two < end; two += 2 * kStrip) {
+      const Floats above = Exp(Load(two) * scale - shift),
+                   below = Exp(Load(two + kStrip) * scale - shift);
+      sum = sum + above + below;
+      if (kDotsPairs && pairs) {
+        Store(pairs, RoundToPairs(above, below));
+        pairs += kStrip;
+      } else {
+        Store(two, above);
+        Store(two + kStrip, below);
+      }
+    }
+    return sum;
+  }
+
+  // Weighs one vector's products, and brings its sums to the new maximum.
+  void Softmax(int64_t vector, int64_t left, int64_t first_key) {
+    const Span rows = rows_.Of({vector, vector + 1});
+    const Floats old_max = Load(&row_max_[rows.start]);
+    Floats row_max = old_max;
+    const Floats sum = scoring_.IsPlain(vector, stairs_[vector])
+                           ? WeighPlainly(vector, left, first_key, row_max)
+                           : Weigh(vector, left, first_key, row_max);
+    const Floats decay = Exp(old_max - ShiftFor(row_max));
     Store(&row_max_[rows.start], row_max);
     Store(&row_sum_[rows.start], Load(&row_sum_[rows.start]) * decay + sum);
 

@@ -66,7 +66,7 @@ class Scoring {
     if (mask) mask.Read(rows_, vector, keys, shown_);
     if (bias) bias.Read(rows_, vector, keys, biases_);
     if (keep_bits_) keep_bits_.Read(rows_, vector, keys, kept_);
-    const Span plain = PlainKeys();
+    const Span plain = PlainKeys(vector, keys);
     const Floats factor = Splat(scale);
     for (int64_t key = keys.start; key < keys.stop; key++) {
       if (key == plain.start) {
@@ -77,6 +77,11 @@ class Scoring {
       }
       body(key, Score(key, dots_of(key)));
     }
+  }
+
+  // Whether a vector of rows sees and keeps all `keys`, with the scaled products as their logits.
+  bool IsPlain(int64_t vector, Span keys) const {
+    return !drops() && PlainKeys(vector, keys).size() == keys.size();
   }
 
   // Which pairs survive dropout, for a key of the latest `ForEachKey`.
@@ -102,11 +107,11 @@ class Scoring {
     Buffer<T> rows;
   };
 
-  // The keys that all the rows see, if their logits are just the scaled products.
-  Span PlainKeys() const {
+  // Those of `keys` that all the rows see, if their logits are just the scaled products.
+  Span PlainKeys(int64_t vector, Span keys) const {
     if (mask || bias || cap_ || slope_.array) return {-1, -1};
-    Span plain = keys_;
-    for (int64_t row = first_row_; row < first_row_ + kLanes; row++) {
+    Span plain = keys;
+    for (int64_t row = vector * kLanes; row < (vector + 1) * kLanes; row++) {
       plain.start = std::max<int64_t>(plain.start, rows_.start[row]);
       plain.stop = std::min<int64_t>(plain.stop, rows_.stop[row]);
     }
