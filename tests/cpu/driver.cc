@@ -5,6 +5,7 @@
 #include <cstring>
 #include <iostream>
 #include <memory>
+#include <set>
 #include <thread>
 
 #include "ffi/cpu/call.h"
@@ -25,20 +26,23 @@ int64_t BytesOf(const jaxaclnn::Array& array) { return array.size() * array.elem
 int main() {
   std::ios::sync_with_stdio(false);
   jaxaclnn::Crew crew{};
-  for (jaxaclnn::Call call; std::cin >> call.pass >> call.pool.threads; call = {}) {
+  std::set<std::string> names;
+  auto next_name = [&] { return std::string_view(*names.insert(Next<std::string>()).first); };
+  for (jaxaclnn::Call call; !(call.pass = next_name()).empty(); call = {}) {
+    std::cin >> call.pool.threads;
     for (int left = Next<int>(); left > 0; left--) {
-      double& value = call.options[Next<std::string>()];
-      std::cin >> value;
+      const std::string_view name = next_name();
+      call.options.emplace_back(name, Next<double>());
     }
     std::vector<std::unique_ptr<char[]>> memory;
     std::vector<jaxaclnn::Array> outputs;
     for (int left = Next<int>(); left > 0; left--) {
-      jaxaclnn::Array& array = call.arrays[Next<std::string>()];
-      array.type = jaxaclnn::Type(Next<int>());
-      array.shape.resize(Next<int>());
-      for (int64_t& length : array.shape) std::cin >> length;
+      const std::string_view name = next_name();
+      jaxaclnn::Array array = {jaxaclnn::Type(Next<int>()), call.array(name).data, {}};
+      for (int axes = Next<int>(); axes > 0; axes--) array.shape.push_back(Next<int64_t>());
       const bool in_place = array.data;  // an output with an input's name
       if (!in_place) array.data = memory.emplace_back(new char[BytesOf(array)]).get();
+      call.arrays.emplace_back(name, array);
       if (Next<char>() == '<') {
         std::cin.read(array.as<char>(), BytesOf(array));
       } else {

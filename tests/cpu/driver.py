@@ -51,6 +51,7 @@ def _builds():
     yield "neon-gcc-qemu", Build("neon", "aarch64-linux-gnu-g++", ("-static",), qemu), True
     yield "neon-clang-qemu", Build("neon", "clang++", ("-static", target), qemu), False
     simde = "-mno-avx512f", "-isystem", str(HERE / "standin"), "-fsanitize=address", *stops
+    simde += ("-D__SANITIZE_ADDRESS__",)  # as GCC does
     for name in ("avx512_bf16", "avx512"):
         yield f"{name}-clang-simde", Build(name, "clang++", simde), False
 

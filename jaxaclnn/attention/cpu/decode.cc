@@ -272,6 +272,7 @@ class DecodeWorker {
 void Decode(const Problem& problem) {
   if (problem.decoding.empty()) return;
   std::vector<Span> keys, chunks_of_tokens;
+  keys.reserve(16 * problem.decoding.size());
   for (const Sequence& sequence : problem.decoding) {
     const Span seen = problem.KeysOf(sequence, 0);
     const int64_t size = ChunkKeys(seen.size()), first = keys.size();

@@ -15,7 +15,7 @@ Layout BiasLayout(const Call& call) {
 TableRow Table::Locate(const Rows& rows, int64_t row) const {
   const Sequence& sequence = *rows.job->sequence;
   const int64_t heads = rows.problem.heads, head = rows.head[row], i = rows.position[row];
-  const std::vector<int64_t>& shape = array_.shape;
+  const Shape& shape = array_.shape;
   const int64_t length = shape.back() * (kind_ == Kind::kBits ? 8 : 1);
   auto along = [&](int axis, int64_t at) { return std::clamp<int64_t>(at, 0, shape[axis] - 1); };
   if (layout_ == Layout::kCorner) return {along(0, i) * length, 0, length};

@@ -7,19 +7,41 @@
 #include <atomic>
 #include <cstdint>
 #include <functional>
-#include <map>
+#include <stdexcept>
 #include <string>
+#include <string_view>
+#include <utility>
 #include <vector>
 
 namespace jaxaclnn {
 
 enum class Type { kAbsent, kByte, kWord, kFloat16, kBfloat16, kFloat32 };
 
+// A call's description takes next to nothing from the heap, which is slow once weights have passed
+// through the caches.
+class Shape {
+ public:
+  void push_back(int64_t length) {
+    if (rank_ == kMostAxes) throw std::length_error("an array has too many axes");
+    lengths_[rank_++] = length;
+  }
+
+  size_t size() const { return rank_; }
+  int64_t operator[](int64_t axis) const { return lengths_[axis]; }
+  int64_t back() const { return lengths_[rank_ - 1]; }
+  const int64_t* begin() const { return lengths_; }
+  const int64_t* end() const { return lengths_ + rank_; }
+
+ private:
+  static constexpr int kMostAxes = 6;
+  int64_t rank_ = 0, lengths_[kMostAxes] = {};
+};
+
 // Dense, with the last axis contiguous.
 struct Array {
   Type type = Type::kAbsent;
   void* data = nullptr;
-  std::vector<int64_t> shape;
+  Shape shape;
 
   explicit operator bool() const { return type != Type::kAbsent; }
 
@@ -60,19 +82,29 @@ struct ThreadPool {
   std::function<void(std::function<void()>)> schedule;
 };
 
+template <class Value>
+using Named = std::vector<std::pair<std::string_view, Value>>;
+
 struct Call {
-  std::string pass;
-  std::map<std::string, Array> arrays;  // inputs and outputs
-  std::map<std::string, double> options;
+  std::string_view pass;
+  Named<Array> arrays;  // inputs and outputs; one that is both comes twice
+  Named<double> options;
   ThreadPool pool;
 
-  const Array& array(const std::string& name) const {
-    static const Array absent;
-    auto found = arrays.find(name);
-    return found == arrays.end() ? absent : found->second;
+  const Array& array(std::string_view name) const {
+    static constexpr Array kAbsent{};
+    for (const auto& [own_name, array] : arrays) {
+      if (own_name == name) return array;
+    }
+    return kAbsent;
   }
 
-  double option(const std::string& name) const { return options.at(name); }
+  double option(std::string_view name) const {
+    for (const auto& [own_name, value] : options) {
+      if (own_name == name) return value;
+    }
+    throw std::out_of_range("no option " + std::string(name));
+  }
 };
 
 // Each operator's library defines this once.

@@ -22,7 +22,9 @@ Array ArrayOf(const ffi::AnyBuffer& buffer) {
   if (buffer.element_type() == ffi::F16) type = Type::kFloat16;
   if (buffer.element_type() == ffi::BF16) type = Type::kBfloat16;
   if (buffer.element_type() == ffi::F32) type = Type::kFloat32;
-  return {type, buffer.untyped_data(), {buffer.dimensions().begin(), buffer.dimensions().end()}};
+  Array array = {type, buffer.untyped_data(), {}};
+  for (int64_t length : buffer.dimensions()) array.shape.push_back(length);
+  return array;
 }
 
 // `words` holds the name of the pass, then those of the inputs, the outputs and the options, each
@@ -30,19 +32,21 @@ Array ArrayOf(const ffi::AnyBuffer& buffer) {
 ffi::Error Handle(ffi::ThreadPool pool, ffi::RemainingArgs inputs, ffi::RemainingRets outputs,
                   std::string_view words, ffi::Span<const double> options) try {
   auto next_word = [&words] {
-    std::string word(words.substr(0, words.find(' ')));
+    const std::string_view word = words.substr(0, words.find(' '));
     words = words.substr(word.size() + 1);
     return word;
   };
   Call call;
   call.pass = next_word();
+  call.arrays.reserve(inputs.size() + outputs.size());
+  call.options.reserve(options.size());
   for (size_t i = 0; i < inputs.size(); i++) {
-    call.arrays[next_word()] = ArrayOf(*inputs.get<ffi::AnyBuffer>(i));
+    call.arrays.emplace_back(next_word(), ArrayOf(*inputs.get<ffi::AnyBuffer>(i)));
   }
   for (size_t i = 0; i < outputs.size(); i++) {
-    call.arrays[next_word()] = ArrayOf(**outputs.get<ffi::AnyBuffer>(i));
+    call.arrays.emplace_back(next_word(), ArrayOf(**outputs.get<ffi::AnyBuffer>(i)));
   }
-  for (double value : options) call.options[next_word()] = value;
+  for (double value : options) call.options.emplace_back(next_word(), value);
   call.pool.threads = pool.num_threads();
   call.pool.schedule = [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); };
   call.pool.crew = jaxaclnn_crew;

@@ -53,7 +53,7 @@ Plan Problem::Cut(const Appetite& appetite) const {
   }
 
   const int64_t threads = ThreadsFor(call.pool, chunks.size() * stripes, cycles);
-  plan.jobs.reserve(2 * chunks.size());
+  plan.jobs.reserve(chunks.size() + threads);
   for (const Job& chunk : chunks) {
     int64_t most_columns = appetite.most_sums / chunk.rows.size();
     if (chunk.streams) most_columns = std::min(most_columns, appetite.most_streamed_columns);

@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include <map>
 #include <mutex>
 
 #include "moe/cpu/problem.h"
@@ -19,7 +20,7 @@ class Results {
         row_index_(problem.call.array("row_index")),
         routing_weights_(problem.call.array("routing_weights")),
         width_(plan.stripe),
-        stripes_(CeilDiv(problem.columns, plan.stripe)) {}
+        stripes_(row_index_ ? CeilDiv(problem.columns, plan.stripe) : 0) {}
 
   void Deliver(const Job& job, Products products) {
     if (!row_index_) return Write(job.rows, job.columns, products);
@@ -32,7 +33,7 @@ class Results {
  private:
   struct Early {
     Span rows;
-    Buffer<float> products;
+    std::unique_ptr<float[]> products;
   };
 
   struct Stripe {
@@ -46,7 +47,7 @@ class Results {
     const int64_t count = columns.size();
     std::lock_guard<std::mutex> lock(stripe.mutex);
     if (job.chunk != stripe.turn) {
-      Buffer<float> copy(job.rows.size() * count);
+      std::unique_ptr<float[]> copy(new float[job.rows.size() * count]);
       for (int64_t i = 0; i < job.rows.size(); i++)
         std::copy_n(products[i], count, &copy[i * count]);
       stripe.early.emplace(job.chunk, Early{job.rows, std::move(copy)});
@@ -54,7 +55,7 @@ class Results {
     }
     Write(job.rows, columns, products);
     while (auto next = stripe.early.extract(++stripe.turn)) {
-      Write(next.mapped().rows, columns, {next.mapped().products.data(), count});
+      Write(next.mapped().rows, columns, {next.mapped().products.get(), count});
     }
   }
 
@@ -83,8 +84,8 @@ class Results {
 // Runs a plan's jobs, each thread with its own `Worker`. That walks down a job's weights a slab of
 // rows at a time, and what a slab reads is fetched during the one before.
 template <class Worker>
-void RunJobs(const Problem& problem, const Plan& plan) {
-  Queue<Job> queue(problem.call.pool, plan.jobs, [](const Job& job) { return job.cycles; });
+void RunJobs(const Problem& problem, Plan plan) {
+  Queue<Job> queue(problem.call.pool, std::move(plan.jobs), [](const Job& job) { return job.cycles; });
   Results results(problem, plan);
   RunTogether(problem.call.pool, queue.threads(), [&] {
     Worker worker(problem, plan);
