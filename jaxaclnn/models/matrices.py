@@ -97,8 +97,6 @@ def joined(parts: Sequence[Any]) -> tuple[Any, ...]:
 @jax.jit
 def in_int4(matrices: Any) -> Any:
     """Rounds floats. A matrix that groups do not divide gets a single one."""
-    if isinstance(matrices, QuantizedWeights):
-        return matrices
     size = None if matrices.shape[1] % _GROUP_SIZE else _GROUP_SIZE
     return jaxaclnn.quantize_int4(matrices, group_size=size)
 
@@ -106,8 +104,6 @@ def in_int4(matrices: Any) -> Any:
 @jax.jit
 def in_int8(matrices: Any) -> Any:
     """Rounds floats, with a scale a column."""
-    if isinstance(matrices, QuantizedWeights):
-        return matrices
     return jaxaclnn.quantize_int8_weights(matrices)
 
 

@@ -1,7 +1,9 @@
 """The host's memory."""
 
 import os
+import re
 import sys
+from pathlib import Path
 
 from jaxaclnn.models.files import ModelError
 
@@ -21,6 +23,8 @@ def peak() -> int | None:
     """The most that this process has held, in bytes; None on Windows."""
     if sys.platform == "win32":
         return None
+    if sys.platform == "linux":  # where `getrusage` counts what the parent process held, too
+        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
     import resource
 
     unit = 1 if sys.platform == "darwin" else 1024

@@ -174,11 +174,10 @@ def _groups(w: jax.Array, size: int) -> jax.Array:
 
 @_for_each_expert
 def _quantize_int4(w: jax.Array, group_size: int) -> Int4Weights:
-    groups = _groups(w, group_size)
+    groups = finite_or(_groups(w, group_size), jnp.inf)
     up, down = groups.max(1, keepdims=True), -groups.min(1, keepdims=True)
     step = jnp.maximum(jnp.maximum(up, down) / 8, jnp.minimum(up, down) / 7)
-    finite = jnp.isfinite(groups).all(1, keepdims=True)
-    scale = jnp.where(finite, jnp.where(up > down, -step, step), jnp.nan)
+    scale = jnp.where(jnp.isfinite(up), jnp.where(up > down, -step, step), jnp.nan)
     return Int4Weights(int4.pack(_round(groups, scale, -8, 7).reshape(w.shape)), scale[:, 0])
 
 

@@ -1,17 +1,24 @@
 """Moves elements from the orders on disk to ours, without widening them."""
 
+import math
+
 import numpy as np
 
-_STRIP = 64  # rows; their cache lines stay in L1 while the strip's columns are read
+_STRIP = 128  # rows; their cache lines stay in L1 while the strip's columns are read
 
 
 def transposed(x: np.ndarray) -> np.ndarray:
     """A contiguous copy, several times as fast as NumPy's own on a large matrix."""
-    bits = x.view(f"u{x.itemsize}")
-    result = np.empty(x.shape[::-1], bits.dtype)
-    for start in range(0, len(x), _STRIP):
-        result[:, start : start + _STRIP] = bits[start : start + _STRIP].T
-    return result.view(x.dtype)
+    (rows, columns), bits = x.shape, np.dtype(f"u{x.itemsize}")
+    # Words of several entries are turned first, which leaves the entries a short way to go.
+    together = math.gcd(columns, 8 // x.itemsize)
+    result = np.empty((columns // together, together, rows), bits)
+    for start in range(0, rows, _STRIP):
+        strip = np.ascontiguousarray(x[start : start + _STRIP])
+        words = np.ascontiguousarray(strip.view(f"u{together * x.itemsize}").T)
+        entries = words.view(bits).reshape(len(result), len(strip), together)
+        result[..., start : start + _STRIP] = entries.swapaxes(1, 2)
+    return result.reshape(columns, rows).view(x.dtype)
 
 
 def nibbles_transposed(octets: np.ndarray) -> np.ndarray:
