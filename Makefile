@@ -6,7 +6,7 @@ JAX ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo 'jax[cuda13]' || echo jax)
 
 .PHONY: demo test test-extended test-oldest test-peers test-compiled test-lowered test-all
 .PHONY: test-newest with-libtpu lint docs notebooks ci-environments constraints clean
-.PHONY: bench bench-static compare-transformers compare-peft compare-llama
+.PHONY: bench bench-static speed compare-transformers compare-peft compare-llama
 .DEFAULT_GOAL := demo
 
 PYTEST = -m pytest -q -n auto --maxprocesses 8 --dist loadfile
@@ -78,6 +78,12 @@ compare-peft: .venvs/demo/ready .venvs/peers/ready
 
 compare-llama: .venvs/demo/ready .venvs/llama/ready
 	@.venvs/demo/bin/python -m benchmarks.generation --llama .venvs/llama/bin/python $(ARGS)
+
+# The README's first table.
+speed: compare-llama
+	@for name in attention paged grouped_matmul float_experts mx_matmul; do \
+		$(MAKE) --silent bench ARGS=$$name || exit 1; \
+	done
 
 clean:
 	rm -rf .venvs

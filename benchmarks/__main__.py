@@ -17,6 +17,7 @@ NAMES = (
     "float_experts",
     "formats",
     "threads",
+    "division",
     "mx_matmul",
     "exchange",
     "sharding",

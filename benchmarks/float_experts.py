@@ -1,6 +1,8 @@
 """The three products of training float experts, with 128 rows each, on a CPU."""
 
 import functools
+import time
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -30,6 +32,19 @@ PRODUCTS = {
 }
 
 
+def _in_place(function: Callable[..., jax.Array], *arrays: Any) -> timing.Timer:
+    """Each result takes the last one's memory, so the system has no fresh pages to zero."""
+    again = jax.jit(lambda _, *xs: function(*xs), donate_argnums=0, keep_unused=True)
+    results = [jax.jit(function)(*arrays)]
+
+    def run() -> float:
+        start = time.perf_counter()
+        results.append(again(results.pop(), *arrays).block_until_ready())
+        return time.perf_counter() - start
+
+    return run
+
+
 def compare(k: int, n: int, dtype: str, ask: Ask | None) -> None:
     shapes = (EXPERTS * ROWS, k), (1, k, n), (EXPERTS * ROWS, n)
     x, one, d_out = (jax.random.normal(jax.random.key(0), shape, dtype) for shape in shapes)
@@ -38,6 +53,7 @@ def compare(k: int, n: int, dtype: str, ask: Ask | None) -> None:
     timers: dict[Any, timing.Timer] = {"dense": timing.timer(dense, square, square)}
     for name, product in PRODUCTS.items():
         timers[name] = timing.timer(product, *arrays)
+        timers["in place", name] = _in_place(product, *arrays)
         if ask is not None:
             cell = {"shape": [EXPERTS, ROWS, k, n], "dtype": dtype, "product": name}
             timers["torch", name] = functools.partial(ask, "grouped_matmul", **cell)
@@ -47,6 +63,8 @@ def compare(k: int, n: int, dtype: str, ask: Ask | None) -> None:
         label, rate = f"k {k}, n {n}, {dtype}, {name}", 2 * len(x) * k * n / seconds[name]
         detail = f"{rate / 1e9:.0f} of {peak / 1e9:.0f} GFLOP/s"
         timing.line(f"{label}: share of the dense rate", rate / peak, detail, least=0.8)
+        reused = rate / peak * seconds[name] / seconds["in place", name]
+        timing.line(f"{label}: that, in reused memory", reused, "")
         if ask is not None:
             timing.speedup(f"{label}: torch", seconds[name], seconds["torch", name], least=1.25)
 

@@ -81,8 +81,15 @@ def against_limits(k: int, n: int, experts: int, layers: int) -> None:
         busy = jax.tree.map(lambda x: x[sizes > 0], weights)
         own = timing.timer(in_layers(ours), copies(weights), *arrays)
         reading = timing.timer(in_layers(lambda *tree: read(tree)), copies(busy), arrays[0])
-        seconds = timing.race({"ours": own, "read": reading})
+        timers = {"ours": own, "read": reading}
+        if is_int4 := isinstance(weights, jaxaclnn.Int4Weights):
+            timers["dense"] = timing.timer(int8_dot, weights.unpack()[0], jnp.ones((2048, k), "i1"))
+        seconds = timing.race(timers)
         timing.slowdown(f"{label}: time over reading", seconds["ours"], seconds["read"], most=1.5)
+        if is_int4:  # an expert takes as long as its reading or its arithmetic, at the least
+            rows = sizes[sizes > 0]
+            least = np.maximum(seconds["read"] / len(rows), layers * seconds["dense"] * rows / 2048)
+            timing.slowdown(f"{label}: over the slower of both", seconds["ours"], least.sum())
 
     for routing, groups in itertools.product(("even", "skewed"), (1, k // 128)):
         weights, label = (

@@ -1,5 +1,6 @@
 """The MXFP8 matmul at k 4096 and m = n = 2048."""
 
+import functools
 import importlib
 from typing import Any
 
@@ -53,11 +54,14 @@ def main(ask: Ask | None) -> None:
     k_last = [x.elements.T for x in (lhs, rhs)]
     k_last += [x.scales.T.view(jnp.float8_e8m0fnu) for x in (lhs, rhs)]
     peers = {
-        "a bare bfloat16 dot": (timing.timer(bare_dot, acc, a, b), 0.85),
+        "a bare bfloat16 dot": (timing.timer(bare_dot, acc, a, b), 0.9),
         "jax.nn.scaled_matmul": (timing.timer(scaled_matmul, acc, *k_last), 1),
         "lax.scaled_dot": (timing.timer(scaled_dot, acc, *k_last), 1),
     }
     timers = {name: timer for name, (timer, _) in peers.items()}
+    xla = functools.partial(jaxaclnn.mx_matmul_add, implementation="xla")
+    timers["xla"] = timing.timer(xla, acc, lhs, rhs)
     seconds = timing.race(timers | {"ours": timing.timer(jaxaclnn.mx_matmul_add, acc, lhs, rhs)})
     for name, (_, target) in peers.items():
         timing.speedup(f"against {name}", seconds["ours"], seconds[name], least=target)
+    timing.speedup("against our XLA path", seconds["ours"], seconds["xla"])

@@ -66,7 +66,8 @@ def compare(heads: int, key_heads: int, size: int, dtype: str, ask: Ask | None) 
     seconds = {name: x / LAYERS for name, x in timing.race(timers).items()}
     label, ours = f"{heads} on {key_heads} heads of {size}, {dtype}", seconds["ours"]
     if "read" in seconds:
-        timing.slowdown(f"{label}: time over reading", ours, seconds["read"], most=1.5)
+        most = 1.3 if dtype == "bfloat16" else 1.5
+        timing.slowdown(f"{label}: time over reading", ours, seconds["read"], most)
     else:
         rate = 2 * pools[0][0].nbytes / ours / 1e12
         print(f"  {label}: {ours * 1e6:.0f} microseconds, {rate:.2f} TB/s of pages")

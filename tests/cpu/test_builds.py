@@ -10,8 +10,10 @@ import numpy as np
 import pytest
 
 from jaxaclnn import (
+    MXArray,
     aclnn,
     grouped_matmul_finalize_routing,
+    mx_matmul_add,
     paged_attention,
     precompile,
     varlen_attention,
@@ -27,6 +29,7 @@ from tests.attention import pages
 from tests.attention.harness import expected, run
 from tests.moe import oracle as moe
 from tests.moe import test_formats as formats
+from tests.mx import oracle as mx
 from tests.support import assert_close, assert_trees_close, f64
 
 pytestmark = pytest.mark.extended
@@ -121,6 +124,16 @@ def test_paged_attention(on_driver, dtype, cache):
         assert_close(attend(*case.call), case.wanted(**options).out)
 
 
+@pytest.mark.parametrize(("dtype", "heads"), [("bfloat16", 14), ("float32", 4)])
+def test_decoding_from_pages_in_place(on_driver, dtype, heads, rng):
+    """Heads in whole vectors are not copied. Each length has its own size of chunk."""
+    sizes = {"heads": (heads, 2), "widths": (128, 64), "rows": 4, "most": 140}
+    types = {"dtype": jnp.dtype(dtype), "cache": jnp.dtype("bfloat16")}
+    case = pages.draw(rng, [1] * 4, [0, 70, 1100, 2200], 16, **sizes, **types)
+    got = jax.jit(functools.partial(paged_attention, implementation="cpu"))(*case.call)
+    assert_close(got, case.wanted().out)
+
+
 def test_writing_pages(on_driver, rng):
     before, rows = rng.standard_normal((3, 4, 2, 5), "f4"), rng.standard_normal((7, 2, 5), "f4")
     got = write_pages(before, rows, [[2, 0]], [0, 6], [7], implementation="cpu")
@@ -130,7 +143,9 @@ def test_writing_pages(on_driver, rng):
 
 def random_groups(rng):
     """Rows for each height of tile, and for more than a job."""
-    yield from (rng.permutation(x) for x in ([0, 1, 2, 3, 4], [5, 6, 7, 13, 25]))
+    yield from (
+        rng.permutation(x) for x in ([0, 1, 2, 3, 4], [5, 6, 7, 13, 25], [8, 9, 10, 11, 12])
+    )
     yield rng.multinomial(rng.integers(200, 260), [0.9, 0.05, 0.05, 0, 0])
 
 
@@ -225,6 +240,17 @@ def test_float_weights(on_driver, dtype, k):
         assert_close(out, moe.finalize(x, real, sizes, index, 40, *factors))
         wanted = moe.finalize_gradients(x, real, sizes, index, *factors, d_out)[:2]
         assert_trees_close(gradients, wanted, max(float(jnp.finfo(dtype).eps), 1e-5))
+
+
+@pytest.mark.parametrize(("k", "m", "n"), [(1093, 53, 21), (64, 7, 300)])
+def test_the_mx_matmul(on_driver, k, m, n, rng):
+    def operand(columns, dtype):
+        codes = rng.integers(120, 130, (-(-k // 32), columns), "u1")
+        codes[0, 1] = 255
+        return MXArray(rng.standard_normal((k, columns)).astype(dtype), codes)
+
+    call = rng.standard_normal((m, n), "f4"), operand(m, mx.E4M3), operand(n, mx.E5M2)
+    mx.assert_product(mx_matmul_add(*call, implementation="cpu"), *call)
 
 
 def test_a_planted_overrun_is_reported(built):

@@ -29,6 +29,8 @@ def install(patch, alter=lambda problem, out: out, **hardware):
         dataclasses.replace(trials.THIS_CPU, **{"compiles_each_shape": False} | hardware),
         tile_size=lambda _: TileSize(4, 4, 32),
     )
+    others = tuple(x for x in backends.FORWARD.backends if x.name != "cpu")  # so that XLA is next
+    patch.setattr(backends, "FORWARD", dataclasses.replace(backends.FORWARD, backends=others))
     trials.put_first(patch, backends, "FORWARD", toy)
 
 

@@ -1,11 +1,13 @@
 """`generate`, against a NumPy model that reads the whole text for each token."""
 
 import json
+import re
 
 import jax
 import numpy as np
 import pytest
 
+from benchmarks import step_profile
 from jaxaclnn import models
 from jaxaclnn.models import generation
 from tests.models.conftest import CONFIG
@@ -110,3 +112,15 @@ def test_bad_arguments(folder):
             models.generate(model, prompts, **{"new_tokens": 5} | options)
     with refused("key", 161001):
         models.generate(model, [[1]], new_tokens=1, temperature=1)
+
+
+def test_the_profile_accounts_for_a_whole_step(folder, capsys):
+    step_profile.report(step_profile.endless(folder), [PROMPTS[1]])
+    shares = {
+        x: int(y) for x, y in re.findall(r"(?m)^  (.*?) +\S+ ms +(-?\d+)%", capsys.readouterr().out)
+    }
+    assert {"XLA's own operations", "between steps"} < set(shares)
+    assert {"attention write", "attention forward", "grouped_matmul forward"} < {
+        x.split(":")[0] for x in shares
+    }
+    assert abs(sum(shares.values()) - 100) <= len(shares) / 2

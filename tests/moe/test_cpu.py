@@ -40,7 +40,7 @@ def test_a_tokens_bits_do_not_depend_on_the_batch(backend, kind, rows, rng):
         )
 
     together = np.asarray(first(tokens))
-    for count in (1, 5, 20):
+    for count in (1, 2, 5, 9, 20):
         assert_same_bits(first(count), together[:count])
 
 

@@ -6,11 +6,12 @@ import pytest
 
 from jaxaclnn import GpuMXTiles, TpuMXTiles
 from tests.ascend.harness import ASCEND
-from tests.backends import each, each_with_transformation, kernel_params
+from tests.backends import cpu_params, each, each_with_transformation, kernel_params
 
 BACKENDS = [
     pytest.param("xla", id="xla"),
     pytest.param("reference", id="reference"),
+    *cpu_params(),
     ASCEND,
     *kernel_params("tpu", TpuMXTiles(128, 128, 256)),
     *kernel_params("gpu", GpuMXTiles(256, 128, 3)),
@@ -34,7 +35,7 @@ def traits(backend):
         return Traits((backend.k, backend.m, backend.n))
     if isinstance(backend, GpuMXTiles):
         return Traits((64 * backend.stages, backend.m, backend.n))
-    return Traits()
+    return Traits((32, 48, 64)) if backend == "cpu" else Traits()
 
 
 each_backend = each(BACKENDS)

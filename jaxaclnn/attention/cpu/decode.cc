@@ -82,7 +82,7 @@ class DecodeWorker {
   void Work(Queue<Chunk>& queue) {
     for (const Chunk *chunk = queue.Take(), *next = nullptr; chunk;
          chunk = next ? next : queue.Take()) {
-      Begin(*chunk, chunk == next);
+      Begin(*chunk, chunk == std::exchange(next, nullptr));
       ForEachGroup(
           problem_.keys, [&] { problem_.values.Fetch(slots_, kLanes, key_heads_, prefetcher_); },
           [&](auto format, const KeyRows& rows, int64_t first,
@@ -138,7 +138,7 @@ class DecodeWorker {
     key_heads_ = chunk.target->key_heads;
     token_ = chunk.target->sequence->first_query;
     first_row_ = chunk.number * problem_.heads;
-    FindSlots(chunk, RoundUp(std::max<int64_t>(keys_.size(), 1), kLanes), slots_);
+    FindSlots(chunk, RoundUp(keys_.size(), kLanes), slots_);
     partials_.sums.Zero({first_row_ + heads().start, first_row_ + heads().stop});
     if (std::exchange(target_, chunk.target) == chunk.target) return;
     for (int64_t head = heads().start, depth = problem_.depth; head < heads().stop; head++) {
@@ -165,7 +165,7 @@ class DecodeWorker {
     const char *tokens[kLanes], *staged[kLanes];
     for (int lane = 0; lane < kLanes; lane++)
       staged[lane] = reinterpret_cast<const char*>(staging_[lane]);
-    for (int64_t first = 0; first < std::max<int64_t>(keys_.size(), 1); first += kLanes) {
+    for (int64_t first = 0; first < keys_.size(); first += kLanes) {
       prefetcher_.Clear();
       if (first + kLanes < keys_.size()) {
         pool.Fetch(slots_ + first + kLanes, kLanes, key_heads_, prefetcher_);

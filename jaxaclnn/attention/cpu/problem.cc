@@ -22,7 +22,8 @@ Problem::Problem(const Call& call)
       values(call, "value"),
       pages(call),
       paired(PairsFor(query.type) && keys.fits_bfloat16() && values.fits_bfloat16()) {
-  const Array &query_offsets = call.array("query_offsets"), &key_offsets = call.array("key_offsets");
+  const Array &query_offsets = call.array("query_offsets"),
+              &key_offsets = call.array("key_offsets");
   const Array& key_counts = call.array("key_counts");
   for (int64_t i = 1, pairs = 0; i < query_offsets.size(); i++) {
     int64_t query_end = std::clamp<int64_t>(query_offsets.as<int32_t>()[i], live_queries, tokens);

@@ -67,13 +67,13 @@ struct Team;
 
 // Where calls offer work to the threads that wait for some. It starts as zeros.
 struct Crew {
-  static constexpr int kMostTeams = 4;
+  static constexpr int kMostTeams = 64;  // any further call runs alone
 
   std::atomic<int32_t> seats[kMostTeams];  // each team's free ones, if positive
   std::atomic<int32_t> wanted, helpers;    // by all teams; scheduled, waiting or at work
   std::atomic<Team*> teams[kMostTeams];
 };
-static_assert(sizeof(Crew) <= 64, "kernels.py allocates it");
+static_assert(sizeof(Crew) <= 1024, "kernels.py allocates it");
 
 struct ThreadPool {
   int64_t threads = 1;

@@ -102,7 +102,7 @@ def _crew() -> int:
     """The address of call.h's `Crew`. It is never freed, since a helper may outlast Python."""
     allocate = ctypes.CDLL(None).calloc
     allocate.restype = ctypes.c_void_p
-    return int(allocate(1, 64))
+    return int(allocate(1, 1024))
 
 
 def _load(kernels: Kernels) -> Loaded:

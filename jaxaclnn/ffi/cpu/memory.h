@@ -54,7 +54,8 @@ class Buffer {
   explicit Buffer(int64_t size) {
     Arena& arena = Arena::OfThisThread();
     void* own = arena.Take(size * sizeof(T));
-    data_ = {static_cast<T*>(own ? own : operator new(size * sizeof(T), kAlign)), {own ? &arena : nullptr}};
+    data_ = {static_cast<T*>(own ? own : operator new(size * sizeof(T), kAlign)),
+             {own ? &arena : nullptr}};
   }
 
   T* data() const { return data_.get(); }

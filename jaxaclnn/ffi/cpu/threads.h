@@ -135,7 +135,8 @@ inline void RunTogether(const ThreadPool& pool, int64_t threads,
     const int32_t helpers = threads - 1;
     crew.seats[place] = helpers;
     team.Attempt([&] {
-      for (int32_t missing = (crew.wanted += helpers) - crew.helpers; missing > 0; missing--) {
+      const int64_t wanted = std::min<int64_t>(crew.wanted += helpers, pool.threads);
+      for (int64_t missing = wanted - crew.helpers; missing > 0; missing--) {
         pool.schedule([&crew] { Help(crew); });
         crew.helpers++;
       }

@@ -24,14 +24,17 @@ Problem::Problem(const Call& call)
 }
 
 Plan Problem::Cut(const Appetite& appetite) const {
-  constexpr int64_t kLeastRows = 24, kMostRows = 192, kRowStep = 6;
+  constexpr int64_t kMostRows = 192, kRowStep = 6;
   constexpr int64_t kJobsAThread = 4;  // so that threads end together
   const int64_t wanted_jobs = kJobsAThread * call.pool.threads;
   Plan plan;
   plan.stripe =
-      RoundUp(std::min<int64_t>(CeilDiv(columns, wanted_jobs), 256), appetite.column_step);
+      std::max<int64_t>(std::min<int64_t>(columns / wanted_jobs, 256) / appetite.column_step, 1) *
+      appetite.column_step;
   const int64_t stripes = CeilDiv(columns, plan.stripe);
-  const int64_t most_rows = std::clamp(live_rows * stripes / wanted_jobs, kLeastRows, kMostRows);
+  // Cutting rows makes more jobs read the same weights, which matters less if those are narrow.
+  const int64_t least_rows = std::clamp(columns / 8, kRowStep, 4 * kRowStep);
+  const int64_t most_rows = std::clamp(live_rows * stripes / wanted_jobs, least_rows, kMostRows);
 
   std::vector<Job> chunks;
   chunks.reserve(experts.size());

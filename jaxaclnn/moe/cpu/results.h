@@ -85,7 +85,8 @@ class Results {
 // rows at a time, and what a slab reads is fetched during the one before.
 template <class Worker>
 void RunJobs(const Problem& problem, Plan plan) {
-  Queue<Job> queue(problem.call.pool, std::move(plan.jobs), [](const Job& job) { return job.cycles; });
+  Queue<Job> queue(problem.call.pool, std::move(plan.jobs),
+                   [](const Job& job) { return job.cycles; });
   Results results(problem, plan);
   RunTogether(problem.call.pool, queue.threads(), [&] {
     Worker worker(problem, plan);
