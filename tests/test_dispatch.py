@@ -23,8 +23,7 @@ CALLS = {
 @pytest.mark.parametrize("operator", CALLS)
 def test_a_named_back_end_runs_or_says_why_not(operator):
     function, (args, options) = getattr(jaxaclnn, operator), CALLS[operator]
-    default = "xla" if operator == "mx_matmul_add" else "cpu"
-    assert [choice.backend for choice in explain(function, *args, **options)] == [default]
+    assert [choice.backend for choice in explain(function, *args, **options)] == ["cpu"]
     requested = explain(function, *args, **options, implementation="reference")
     assert requested == [Choice(operator, "reference", "requested")]
     for name in ("pallas_tpu", "pallas_gpu", "pallas_ampere"):

@@ -16,9 +16,10 @@ void MultiplyTiles(const Product& product, int64_t tiles, Prefetcher& prefetcher
   const int64_t stride = product.left.stride, left_step = product.left.depth_stride;
   const int64_t right_step = product.right.depth_stride, pitch = product.target_pitch;
   const int64_t steps = kPaired ? CeilDiv(product.depth, 2) : product.depth;
-  constexpr int kStepsATouch = kLanes == 16 ? 2 : 4, kFractionBits = 32;
+  constexpr int kStepsATouch = 2, kFractionBits = 32;
   constexpr int64_t kMostLines = 256;
-  const int64_t touches = steps / kStepsATouch;
+  // Narrower tiles last long enough for a burst to be short, and have no registers to spare.
+  const int64_t touches = kLanes == 16 ? steps / kStepsATouch : 0;
   const int64_t per_line = (int64_t(1) << kFractionBits) / std::max<int64_t>(touches, 1);
   for (int64_t tile = 0; tile < tiles; tile++) {
     // Fetches go between the steps, since a burst of them would hold the arithmetic up.
@@ -41,6 +42,7 @@ void MultiplyTiles(const Product& product, int64_t tiles, Prefetcher& prefetcher
       JAXACLNN_UNROLL
       for (int step = 0; step < kStepsATouch; step++) take_step();
     }
+#pragma GCC unroll 4
     for (int64_t step = touches * kStepsATouch; step < steps; step++) take_step();
     float* target = product.target + tile * kRows * pitch;
     const bool adds = product.mode == Mode::kAdd;

@@ -131,9 +131,9 @@ class Prefetcher {
 
   // Lists the lines that are due in `steps`, for the caller to `Touch`, and returns how many. Those
   // beyond `most` are fetched at once. The list's first entry is always set.
-  __attribute__((noinline)) int64_t ListFor(int64_t steps, int64_t most, uintptr_t* list) {
+  JAXACLNN_INLINE int64_t ListFor(int64_t steps, int64_t most, uintptr_t* list) {
     const int64_t due = pace_ * steps + 0.99f, wanted = std::min(due, most);
-    if (due > most) FetchAcrossRows<Cache::kSecond>(due - most);
+    if (due > most) Fetch(due - most);
     list[0] = reinterpret_cast<uintptr_t>(this);
     int64_t count = 0;
     while (count < wanted && (next_ < stop_ || NextRow())) {

@@ -7,9 +7,10 @@
 namespace jaxaclnn {
 namespace {
 
-constexpr int64_t kBlock = 32;                                            // rows that share a scale
-constexpr int64_t kRowsAStep = 1 + kDotsPairs;                            // of a panel
-constexpr int64_t kLeftPanel = 48, kRightPanel = kLanes == 16 ? 64 : 48;  // columns
+constexpr int64_t kBlock = 32;                  // rows that share a scale
+constexpr int64_t kRowsAStep = 1 + kDotsPairs;  // of a panel
+constexpr int64_t kLeftPanel = kLanes == 16 ? 48 : 16,
+                  kRightPanel = kLanes == 16 ? 64 : 24;  // columns
 
 template <int64_t kPanel>
 class Operand {
@@ -137,7 +138,7 @@ class SlabProduct {
 
   // A job's panels of rhs stay in the second cache, and those of lhs pass by them.
   std::vector<Job> Jobs() const {
-    constexpr int64_t kWidth = 4 * kRightPanel;
+    constexpr int64_t kWidth = (kLanes == 16 ? 4 : 8) * kRightPanel;
     const int64_t pieces = CeilDiv(8 * pool_.threads, CeilDiv(n_, kWidth));
     const int64_t height = RoundUp(CeilDiv(m_, pieces), kLeftPanel);
     std::vector<Job> jobs;
