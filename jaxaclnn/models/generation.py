@@ -173,7 +173,8 @@ def steps(
         if live or step.prompt_tokens:
             yield Progress(step.prompt_tokens, len(live), clock - began)
 
-    waiting, running = collections.deque(requests), None
+    waiting = collections.deque(requests)
+    running: _Started | None = None
     active: list[Request] = []
     while True:
         free += (page for x in active if not x.needs_a_step for page in x.pages)
