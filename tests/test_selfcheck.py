@@ -33,7 +33,7 @@ def test_the_command_names_versions_devices_and_what_is_unavailable():
     assert re.search(r"ascend +\| unavailable: .*PJRT plugin", report)
     assert results(report)["MX matmul", "xla"] == "ok"
     if chips.traced_for().is_cpu:
-        assert results(report)["MX matmul", "cpu"] == "refused: mx_matmul_add has no 'cpu' back end"
+        assert results(report)["MX matmul", "cpu"] == "ok"
 
 
 @pytest.mark.parametrize(
@@ -98,12 +98,7 @@ def test_every_case_on_the_cpu_kernels(capsys):
     found = {key: x for key, x in results(capsys.readouterr().out).items() if key[1] == "cpu"}
     assert len(found) == len(cases())
     assert {key: result for key, result in found.items() if result != "ok"} == {
-        (name, "cpu"): f"refused: {operator} has no 'cpu' back end"
-        for name, operator in {
-            "MX matmul": "mx_matmul_add",
-            "MX linear layer": "mx_matmul_add",
-            "exchange": "attention_to_ffn",
-        }.items()
+        ("exchange", "cpu"): "refused: attention_to_ffn has no 'cpu' back end"
     }
 
 

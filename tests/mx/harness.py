@@ -35,7 +35,7 @@ def traits(backend):
         return Traits((backend.k, backend.m, backend.n))
     if isinstance(backend, GpuMXTiles):
         return Traits((64 * backend.stages, backend.m, backend.n))
-    return Traits((32, 48, 64)) if backend == "cpu" else Traits()
+    return Traits((64, 48, 64)) if backend == "cpu" else Traits()
 
 
 each_backend = each(BACKENDS)
