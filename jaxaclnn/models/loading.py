@@ -1,9 +1,7 @@
 """Loads a model. Its tensors are matched first, and then read piece by piece into their places."""
 
-import collections
 import os
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,7 +21,6 @@ from jaxaclnn.models.tensors import Stored
 from jaxaclnn.moe.checkpoints.layouts import transposed
 
 _CACHE_LINE = 64  # bytes
-_READERS = 2  # each more would hold another matrix's scratch memory
 
 
 def load(
@@ -83,18 +80,6 @@ def _kind(layer: Layer) -> Hashable:
     return structure, *(x.kind for x in leaves if isinstance(x, Unread))
 
 
-def _ahead(read: Callable[[Any], Any], sources: Iterable[Any]) -> Iterator[Any]:
-    """`map(read, sources)` on other threads, with only a few results held at a time."""
-    with ThreadPoolExecutor(_READERS) as readers:
-        started: collections.deque[Future[Any]] = collections.deque()
-        for source in sources:
-            started.append(readers.submit(read, source))
-            if len(started) > _READERS:
-                yield started.popleft().result()
-        while started:
-            yield started.popleft().result()
-
-
 @dataclass(frozen=True)
 class _Reader:
     quantization: Any
@@ -108,7 +93,7 @@ class _Reader:
         if not isinstance(first, Unread):
             return jax.device_put(np.stack(leaves))
         experts = [modules for leaf in leaves for modules in leaf.experts]
-        pieces = _ahead(lambda x: (x[0].name, self.expert(x, first.role, first.heads)), experts)
+        pieces = ((x[0].name, self.expert(x, first.role, first.heads)) for x in experts)
         whole = stacks.concatenated(pieces, len(experts) * first.heads)
         whole = jax.tree.map(lambda x: x.reshape(len(leaves), -1, *x.shape[1:]), whole)
         return jax.device_put(whole[0] if first.role == "down" else whole)
@@ -120,7 +105,7 @@ class _Reader:
         return parts if heads == 1 else tuple(matrices.by_head(x, heads) for x in parts)
 
     def table(self, table: Stored) -> np.ndarray:
-        pieces = _ahead(lambda x: (table.name, self.narrowed(self.strip(x))), table.strips())
+        pieces = ((table.name, self.narrowed(self.strip(x))) for x in table.strips())
         return stacks.concatenated(pieces, table.shape[0])
 
     def head(self, head: Module) -> tuple[Any, ...]:
@@ -134,7 +119,7 @@ class _Reader:
             return head.name, self.as_held(transposed(rows)[None], "projection")
 
         size = head.n + -head.n % multiple
-        return (stacks.concatenated(_ahead(columns, head.floats.strips()), size, axis=2),)
+        return (stacks.concatenated(map(columns, head.floats.strips()), size, axis=2),)
 
     def strip(self, strip: Stored) -> np.ndarray:
         self.progress(strip.nbytes)

@@ -11,7 +11,7 @@ from jaxaclnn.moe.checkpoints.stacking import in_own_pages
 
 
 def concatenated(pieces: Iterable[tuple[str, Any]], size: int, axis: int = 0) -> Any:
-    """Named trees, joined along an axis that ends up of this size. Each is copied as it comes.
+    """Named trees, joined along an axis that ends up of this size. One at a time is held apart.
 
     A leaf that some trees lack is zeros in those, as the offsets of quantized weights must be.
     """
