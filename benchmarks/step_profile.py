@@ -5,6 +5,7 @@ import collections
 import dataclasses
 import itertools
 import re
+import statistics
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -52,16 +53,17 @@ def decoding_steps(
 
 
 def shares(runs: list[list[Event]], kernels: dict[str, str]) -> dict[str, float]:
-    """The mean seconds of each part, from the start of one run to that of the next."""
-    totals: dict[str, float] = collections.defaultdict(float)
+    """The median seconds of each part, from the start of one run to that of the next."""
+    steps = []
     for run, following in itertools.pairwise(runs):
+        steps.append(totals := collections.defaultdict[str, float](float))
         start, stop = min(x.start for x in run), max(x.stop for x in run)
         in_kernels = [x for x in run if x.name in kernels]
         for event in in_kernels:
             totals[kernels[event.name]] += event.stop - event.start
         totals["XLA's own operations"] += stop - start - sum(x.stop - x.start for x in in_kernels)
         totals["between steps"] += min(x.start for x in following) - stop
-    return {name: total / 1e9 / (len(runs) - 1) for name, total in totals.items()}
+    return {name: statistics.median(x[name] for x in steps) / 1e9 for name in steps[0]}
 
 
 def _traced(steps: Iterator[generation.Progress]) -> list[list[Event]]:
