@@ -4,53 +4,44 @@
 
 JAX ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo 'jax[cuda13]' || echo jax)
 
-.PHONY: demo test test-extended test-oldest test-peers test-compiled test-lowered test-all
-.PHONY: test-newest with-libtpu lint docs notebooks ci-environments constraints clean
+.PHONY: demo test test-extended test-all test-newest with-libtpu
+.PHONY: lint docs notebooks ci-environments constraints clean
 .PHONY: bench bench-static speed compare-transformers compare-peft compare-llama
 .DEFAULT_GOAL := demo
 
-PYTEST = -m pytest -q -n auto --maxprocesses 8 --dist loadfile
+pytest = .venvs/$1/bin/python -m pytest -q -n auto --maxprocesses 8 --dist loadfile $(SAMPLE)
 PEERS = --peers .venvs/peers/bin/python
 
 demo: .venvs/demo/ready
 	@.venvs/demo/bin/python -m jaxaclnn.demo $(ARGS)
 
 test: .venvs/test/ready
-	.venvs/test/bin/python $(PYTEST) -m "not (extended or stand_in or slow)" $(ARGS)
+	$(call pytest,test) -m "not (extended or slow)" $(ARGS)
 
-# Needs the Debian packages that .ci/run lists.
-test-extended: .venvs/test/ready
-	.venvs/test/bin/python $(PYTEST) -m "(extended or stand_in) and not slow" $(ARGS)
-
-test-oldest: .venvs/oldest/ready
-	.venvs/oldest/bin/python -c 'import sys; assert sys.version_info[:2] == (3, 11), "needs Python 3.11"'
-	.venvs/oldest/bin/python $(PYTEST) -m "not slow" --ignore tests/cpu --ignore tests/delivery $(ARGS)
-
-test-peers: .venvs/peers/ready
-	.venvs/peers/bin/python $(PYTEST) --dist load tests/peers $(ARGS)
-
-test-compiled: .venvs/gpu-compiler/ready
-	.venvs/gpu-compiler/bin/python $(PYTEST) tests/compiled -m "not tpu" $(ARGS)
-
-test-lowered: .venvs/test/ready
-	.venvs/test/bin/python $(PYTEST) tests/compiled -m "tpu and not libtpu" $(ARGS)
+# Needs the Debian packages that .ci/run lists. The wheel and the C++ builds do not depend on jax's version.
+test-extended: ci-environments
+	$(call pytest,test) -m "extended and not slow"
+	.venvs/peers/bin/python -c 'import sys; assert sys.version_info[:2] == (3, 11), "needs Python 3.11"'
+	$(call pytest,peers) -m "not slow" --ignore tests/cpu --ignore tests/delivery $(or $(SAMPLE),--sample=thin)
+	$(call pytest,peers) tests/peers --dist load
+	$(call pytest,gpu-compiler) tests/compiled
 
 test-all: ci-environments .venvs/oldest-kernels/ready
-	$(MAKE) test test-extended test-oldest test-peers test-compiled test-lowered ARGS=--sample=all
-	.venvs/oldest-kernels/bin/python $(PYTEST) tests/compiled -m "not libtpu"
-	.venvs/test/bin/python -m pytest -q -m slow --sample=all
+	$(MAKE) test test-extended SAMPLE=--sample=all
+	$(call pytest,oldest-kernels) tests/compiled
+	$(call pytest,test) -m slow --sample=all -n 0
 
 # Installs anew each time, with no pins.
 test-newest:
 	$(MAKE) --always-make .venvs/newest/ready
-	.venvs/newest/bin/python $(PYTEST) -m "not slow" $(ARGS)
-	.venvs/newest/bin/python -m pytest -q tests/peers/test_flax.py $(ARGS)
+	$(call pytest,newest) -m "not slow" $(ARGS)
+	$(call pytest,newest) tests/peers/test_flax.py $(ARGS)
 
 with-libtpu: .venvs/tpu-compiler/ready
-	.venvs/tpu-compiler/bin/python $(PYTEST) tests/compiled -m tpu --libtpu $(ARGS)
+	$(call pytest,tpu-compiler) tests/compiled -m "not stand_in" $(ARGS)
 	.venvs/tpu-compiler/bin/python -m benchmarks.static tpu
 
-ci-environments: .venvs/peers/ready .venvs/test/ready .venvs/gpu-compiler/ready .venvs/oldest/ready
+ci-environments: .venvs/peers/ready .venvs/test/ready .venvs/gpu-compiler/ready
 
 docs: .venvs/test/ready
 	NO_MKDOCS_2_WARNING=1 DISABLE_MKDOCS_2_WARNING=true .venvs/test/bin/python -m mkdocs build --strict $(ARGS)
@@ -90,7 +81,7 @@ clean:
 
 # Moves every pin to the newest release that the environments below allow. Run `make test-all` after it.
 constraints: .venvs/resolver/ready
-	printf '%s\n' $(TOOLS) $(ON_LINUX) "jax<=$(NEWEST_JAX)" $(OLDEST_ONLY) uv $(BUILDERS) \
+	printf '%s\n' $(TOOLS) $(ON_LINUX) "jax<=$(NEWEST_JAX)" uv $(BUILDERS) \
 		| $(RESOLVE) --python-version 3.11 -o constraints/main.txt
 	printf '%s\n' $(GPU_COMPILER) jax==$(OLDEST_KERNEL_JAX) $(BUILDERS) \
 		| $(RESOLVE) --python-version 3.12 -o constraints/oldest-kernels.txt
@@ -106,8 +97,6 @@ BUILDERS = hatchling editables
 PEER_BUILDERS = scikit-build-core "setuptools<83" wheel
 ON_LINUX = "jax[cuda13]; sys_platform == 'linux'" \
 	".[gpu-compiler]; sys_platform == 'linux' and python_version >= '3.12'"
-# transformers asks for this version, so one environment keeps it tested.
-OLDEST_ONLY = "tokenizers<1; python_version == '3.11'"
 
 TEST_RUNNER = pytest pytest-xdist hypothesis flatbuffers
 TOOLS = ".[test,lint,docs,notebooks]"
@@ -120,7 +109,6 @@ LLAMA = llama-cpp-python gguf safetensors ml_dtypes
 
 .venvs/demo/ready: PACKAGES = -e ".[demo]" "$(JAX)"
 .venvs/test/ready: PACKAGES = -e $(TOOLS) "$(JAX)"
-.venvs/oldest/ready: PACKAGES = -e ".[test]"
 .venvs/newest/ready: PACKAGES = -e $(TOOLS) "$(JAX)" flax
 .venvs/gpu-compiler/ready .venvs/oldest-kernels/ready: PACKAGES = -e $(GPU_COMPILER)
 .venvs/tpu-compiler/ready: PACKAGES = -e ".[tpu-compiler]" $(TEST_RUNNER)
@@ -130,8 +118,8 @@ LLAMA = llama-cpp-python gguf safetensors ml_dtypes
 .venvs/llama/ready: export CMAKE_ARGS = -DGGML_NATIVE=ON -DLLAVA_BUILD=OFF
 # GCC 12 drops the stores that configure AMX's tiles, and llama.cpp then crashes where it has AMX.
 .venvs/llama/ready: export CXXFLAGS = $(shell grep -qs amx_tile /proc/cpuinfo && echo -fno-tree-dse -fno-dse)
-.venvs/oldest/ready .venvs/peers/ready: WHICH = --oldest
-.venvs/oldest/ready: override PYTHON =
+.venvs/peers/ready: WHICH = --oldest
+.venvs/peers/ready: override PYTHON =
 
 PINS = constraints/main.txt
 .venvs/oldest-kernels/ready: PINS = constraints/oldest-kernels.txt

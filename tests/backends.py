@@ -59,19 +59,14 @@ def each(backends, where=lambda backend: True):
     return pytest.mark.parametrize("backend", [x for x in backends if where(*x.values)])
 
 
-def each_with_transformation(backends, sampled_on_ascend=()):
+def each_with_transformation(backends):
     """Runs a test on `backends` under each transformation.
 
     An interpreter calls back into Python, so it cannot be exported; tests/compiled exports the
     kernels for their chips.
     """
     cases = [
-        pytest.param(
-            *backend.values,
-            name,
-            id=f"{name}-{backend.id}",
-            marks=[*backend.marks, *[pytest.mark.sampled("ascend")] * (name in sampled_on_ascend)],
-        )
+        pytest.param(*backend.values, name, id=f"{name}-{backend.id}", marks=backend.marks)
         for backend in backends
         for name in TRANSFORMATIONS
         if not (name == "export" and is_interpreted(*backend.values))

@@ -12,7 +12,7 @@ from jaxaclnn.dispatch.trials.trial import Verdict
 from tests import sampling
 from tests.ascend import harness as ascend
 from tests.dispatch import trials
-from tests.sampling import is_refused, stand_in_of
+from tests.sampling import stand_in_of
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the workers share one GPU
 jax.config.update("jax_num_cpu_devices", 8)
@@ -40,8 +40,6 @@ def pytest_addoption(parser):
         help="usual: a sample of the slow kinds; thin: of the others too; all: every test",
     )
     parser.addoption("--seed", help="decides the samples; by default, the last commit's files do")
-    parser.addoption("--trials", action="store_true", help="hold every trial, in a sample too")
-    parser.addoption("--libtpu", action="store_true", help="compile for TPUs, and not only lower")
 
 
 def pytest_configure(config):
@@ -56,6 +54,9 @@ def pytest_terminal_summary(terminalreporter, config):
 
 
 def pytest_collection_modifyitems(config, items):
+    for item in filter(stand_in_of, items):
+        item.add_marker(pytest.mark.extended)
+
     wanted = set(filter(_can_run, items))
     if config.option.sample != "all":
         wanted = sampling.draw(wanted, config.option.seed, thin=config.option.sample == "thin")
@@ -93,9 +94,9 @@ def pytest_runtest_setup(item):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_pyfunc_call(pyfuncitem):
-    if not is_refused(pyfuncitem):
-        return (yield)
     beyond = pyfuncitem.get_closest_marker("beyond_ascend")
+    if not beyond or stand_in_of(pyfuncitem) != "ascend":
+        return (yield)
     with pytest.raises(NotImplementedError, match=f"cannot run on 'ascend': .*{beyond.args[0]}"):
         yield
     return True
@@ -145,8 +146,7 @@ def passed_trials(monkeypatch):
 @pytest.fixture(autouse=True)
 def _few_trials_in_a_sample(request):
     """Nearly every test has variants of its own, and the trials have their own tests."""
-    wanted = _in_full(request.config) or request.config.option.trials
-    if not wanted and "no_verdicts" not in request.fixturenames:
+    if not _in_full(request.config) and "no_verdicts" not in request.fixturenames:
         request.getfixturevalue("passed_trials")
 
 

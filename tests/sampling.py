@@ -3,18 +3,16 @@
 import collections
 import hashlib
 
-# One in so many runs: of the stand-in tests, of a costly test's cases, and of the tests when thin.
+# One in so many runs: of the slow stand-ins' cases, of a costly test's, and of the tests when thin.
 STAND_IN_SHARE = 24
 COSTLY_SHARE = 3
 THIN_SHARE = 6
+SLOW_STAND_INS = ("interpreter", "compiler")
 
 
 def stand_in_of(item):
-    return next((mark.args[0] for mark in item.iter_markers("stand_in") if mark.args), None)
-
-
-def is_refused(item):
-    return bool(item.get_closest_marker("beyond_ascend")) and stand_in_of(item) == "ascend"
+    mark = item.get_closest_marker("stand_in")
+    return mark and mark.args[0]
 
 
 def draw(items, seed, thin):
@@ -23,19 +21,17 @@ def draw(items, seed, thin):
     def lot(name):
         return int(hashlib.sha256(f"{seed} {name}".encode()).hexdigest(), 16)
 
-    cases = collections.defaultdict(list)
+    groups = collections.defaultdict(list)
     for item in sorted(items, key=lambda item: lot(item.nodeid)):
-        cases[item.nodeid.partition("[")[0], repr(_backend(item)), _is_stand_in(item)].append(item)
+        groups[item.nodeid.partition("[")[0], repr(_backend(item)), stand_in_of(item)].append(item)
 
     drawn = set()
-    for (test, _, is_stand_in), group in cases.items():
-        if is_stand_in:
-            drawn.update(filter(_is_always_sampled, group))
-            drawn.update(item for item in group if lot(item.nodeid) % STAND_IN_SHARE == 0)
-            if group[0].get_closest_marker("promise"):
-                drawn.update([item for item in group if not is_refused(item)][:1])
+    for (test, _, stand_in), cases in groups.items():
+        if stand_in in SLOW_STAND_INS:
+            drawn.update(x for x in cases if lot(x.nodeid) % STAND_IN_SHARE == 0)
+            drawn.update(_marked_as_sampled(cases))
         elif not thin or lot(test) % THIN_SHARE == 0:  # by test, as its cases share their compiles
-            drawn.update(_enough_of(group))
+            drawn.update(_enough_of(cases))
     return drawn
 
 
@@ -43,17 +39,18 @@ def _backend(item):
     return item.callspec.params.get("backend") if hasattr(item, "callspec") else None
 
 
-def _is_stand_in(item):
-    return bool(item.get_closest_marker("stand_in"))
+def _marked_as_sampled(cases):
+    """The cases that have the marker themselves, or else one if their test has it."""
+    own = [x for x in cases if hasattr(x, "callspec") and "sampled" in _names(x.callspec.marks)]
+    return own or [x for x in cases[:1] if x.get_closest_marker("sampled")]
 
 
-def _is_always_sampled(item):
-    kinds = (), (stand_in_of(item),)
-    return is_refused(item) or any(mark.args in kinds for mark in item.iter_markers("sampled"))
+def _names(marks):
+    return [mark.name for mark in marks]
 
 
 def _enough_of(cases):
-    """Of one test's cases on one back end that is really there."""
+    """Of one test's cases on one back end."""
     backend = _backend(cases[0])
     if backend == "reference":
         return cases[:1]

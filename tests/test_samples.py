@@ -19,7 +19,8 @@ import sys, pytest
 class Reporter:
     def pytest_collection_finish(self, session):
         for item in session.items:
-            promises = [n for mark in item.iter_markers("promise") for n in mark.args]
+            marks = item.iter_markers("sampled")
+            promises = [n for mark in marks for n in mark.kwargs.get("promises", ())]
             print("test", item.nodeid, *promises, sep="\\t")
 
 sys.exit(pytest.main(sys.argv[1:], [Reporter()]))

@@ -150,13 +150,7 @@ PACKED = [pytest.mark.beyond_ascend("compressed table")]
 @pytest.mark.costly
 @pytest.mark.parametrize(
     ("backend", "form"),
-    covered(
-        FORMS,
-        ("per_key", "full", "table"),
-        per_key=PACKED,
-        full=PACKED,
-        cut=[pytest.mark.sampled("ascend")],
-    ),
+    covered(FORMS, ("per_key", "full", "table"), per_key=PACKED, full=PACKED),
 )
 def test_forms_of_bias_mask_and_dropout(backend, form, rng):
     check_form(backend, form, rng, traced=False)

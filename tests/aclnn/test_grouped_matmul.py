@@ -57,7 +57,6 @@ PLACEMENT = {"shared_input_weight": 0.5, "shared_input_offset": 1}
 
 @each_backend
 @pytest.mark.parametrize("groups", [1, beyond("G = 3", 3)])
-@pytest.mark.sampled("ascend")
 def test_any_bias_has_its_literal_meaning(backend, groups):
     @on_any_routing(backend)
     def _(sizes, rng):

@@ -31,7 +31,6 @@ from tests.support import refused
         (16, (1, 1), [[[255, 127], [127, 255]]], [[[127, 255]]], 0, [np.nan, 16]),
     ],
 )
-@pytest.mark.sampled("ascend")
 def test_worked_examples(backend, k, values, x1_scale, x2_scale, y, want):
     x1, x2 = np.full((k, len(want)), values[0], E4M3), np.full((k, 1), values[1], E5M2)
     scales = np.uint8(x1_scale), np.uint8(x2_scale).view(jnp.float8_e8m0fnu)

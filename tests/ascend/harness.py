@@ -28,11 +28,6 @@ def beyond(reason, *values):
     return pytest.param(*values, marks=pytest.mark.beyond_ascend(reason))
 
 
-def with_samples(values, *sampled):
-    """A test's parameters, of which `sampled` are in every sample on Ascend."""
-    return [pytest.param(x, marks=[pytest.mark.sampled("ascend")] * (x in sampled)) for x in values]
-
-
 # Part of jit's cache key, so that neither platform is handed the other's programs.
 _world = jax.make_user_context(None)
 

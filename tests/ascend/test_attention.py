@@ -23,7 +23,6 @@ SLOPES = np.linspace(0.1, 0.9, 16, dtype="f4").reshape(4, 4)
 MASKS = np.random.default_rng(0).random((4, 4, 10, 11)) < 0.7
 
 
-@pytest.mark.sampled
 def test_self_attention_is_one_call_in_the_masks_own_mode(standin, passed_trials):
     masks = {
         "none": {},
@@ -53,10 +52,7 @@ CUT = {
 }
 
 
-@pytest.mark.parametrize(
-    "case",
-    [pytest.param(x, marks=[pytest.mark.sampled] * (x == "prefix_top_left")) for x in CUT],
-)
+@pytest.mark.parametrize("case", CUT)
 @given(q_lengths=LENGTHS, kv_lengths=LENGTHS)
 def test_sequences_that_must_be_cut_or_sent_apart_keep_their_slopes(case, q_lengths, kv_lengths):
     options = {"align": "top_left", "alibi_slopes": SLOPES} | CUT[case]
@@ -86,7 +82,7 @@ def as_cann(static, q, k, v, dy, traced):
 
 @pytest.mark.parametrize(
     ("mode", "mask"),
-    [pytest.param(0, ~MASKS[0, 0], marks=pytest.mark.sampled), (4, np.zeros((2048, 2048), bool))],
+    [(0, ~MASKS[0, 0]), (4, np.zeros((2048, 2048), bool))],
     ids=["dense", "band"],
 )
 def test_a_table_wider_than_the_traced_lengths_with_a_drop_mask(standin, mode, mask, rng):
@@ -115,7 +111,6 @@ def test_traced_lengths_past_a_mask_are_cut_to_it(rng):
     assert_trees_close(run("ascend", *arrays, [0, 12], mask=mask), expected(want))
 
 
-@pytest.mark.sampled
 def test_the_backward_operator_gets_a_packed_mask_a_sequence_at_a_time(standin, rng):
     arrays, traced = draw(rng, [3, 5]), ends([3, 5], [3, 5]) | {"atten_mask": ~MASKS[0, 0, :8, :8]}
     for extra, count in (({}, 3), ({"drop_mask": rng.integers(0, 256, 99, "u1")}, 1)):
@@ -126,7 +121,6 @@ def test_the_backward_operator_gets_a_packed_mask_a_sequence_at_a_time(standin, 
         assert len(standin.calls()) == count
 
 
-@pytest.mark.sampled
 def test_a_window_of_one_key_has_gradients(rng):
     call, options = (*draw(rng, [3, 5]), [0, 3, 8]), {"local_window_size": (0, 0)}
     assert_trees_close(run("ascend", *call, **options), expected(oracle.native(*call, **options)))
@@ -147,7 +141,6 @@ BACKWARD_ONLY = {
 }
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("case", BACKWARD_ONLY)
 def test_what_only_the_backward_operator_refuses_or_ignores_has_gradients(case, rng):
     *lengths, static = BACKWARD_ONLY[case]
@@ -161,7 +154,6 @@ def test_what_only_the_backward_operator_refuses_or_ignores_has_gradients(case, 
     assert_trees_close(got, (want.out, want.dq, want.dk, want.dv))
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("mode", "keys", "pre", "following"),
     [(0, 3, 0, 0), (4, 3, 0, 0), (4, 0, 3, -1), (7, 0, 9, -1)],

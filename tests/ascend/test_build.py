@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-pytestmark = [pytest.mark.stand_in, pytest.mark.sampled]
+pytestmark = pytest.mark.extended
 
 
 def build(**settings):

@@ -16,7 +16,7 @@ from tests.ascend.harness import ascend_device, forget
 from tests.ascend.programs import PROGRAMS, attention, grouped_matmul, mx_matmul
 from tests.support import assert_same_bits, assert_trees_close
 
-pytestmark = [pytest.mark.stand_in, pytest.mark.sampled]
+pytestmark = pytest.mark.extended
 
 ACC = PROGRAMS["mx_matmul"][1]
 TARGETS = {

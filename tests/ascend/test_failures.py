@@ -19,7 +19,7 @@ from tests.ascend.harness import COMPILER, LIBRARIES, Standin, ascend_device, bu
 from tests.ascend.programs import PROGRAMS, errors_of_each_step, grouped_matmul, mx_matmul
 from tests.support import assert_trees_close
 
-pytestmark = [pytest.mark.stand_in, pytest.mark.sampled]
+pytestmark = pytest.mark.extended
 
 ROOT = Path(__file__).parents[2]
 ACC = PROGRAMS["mx_matmul"][1]

@@ -71,7 +71,7 @@ def traits(backend):
 
 
 each_backend = each(BACKENDS)
-each_backend_and_transformation = each_with_transformation(BACKENDS, ("vmap", "shard_map"))
+each_backend_and_transformation = each_with_transformation(BACKENDS)
 each_backend_with_tables = each(BACKENDS, lambda backend: traits(backend).tables)
 
 

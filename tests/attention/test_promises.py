@@ -33,7 +33,7 @@ def checked(q, k, v, cu, backend):
 
 
 @each_backend
-@pytest.mark.promise(1)
+@pytest.mark.sampled(promises=[1])
 def test_one_compile_serves_all_lengths_and_dropout_keys(backend, rng):
     traces = []
 
@@ -57,8 +57,7 @@ def test_one_compile_serves_all_lengths_and_dropout_keys(backend, rng):
 
 @pytest.mark.optimized
 @each_backend
-@pytest.mark.sampled("ascend")
-@pytest.mark.promise(2, 3)
+@pytest.mark.sampled(promises=[2, 3])
 def test_padding_is_inert_and_runs_repeat(backend, rng):
     arrays = traits(backend).draw(rng, [3, 5], rows=(12, 12))
     got = out, lse, *grads = run(backend, *arrays, CU, is_causal=True)
@@ -70,8 +69,7 @@ def test_padding_is_inert_and_runs_repeat(backend, rng):
 @each_backend
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
 @pytest.mark.parametrize("operand", range(4), ids=["query", "key", "value", "cotangent"])
-@pytest.mark.sampled("ascend")
-@pytest.mark.promise(2)
+@pytest.mark.sampled(promises=[2])
 def test_a_bad_number_shows_where_it_is_seen_and_nowhere_else(backend, operand, bad, rng):
     arrays = traits(backend).draw(rng, [3, 5], rows=(12, 12))
     clean = run(backend, *arrays, CU, is_causal=True)
@@ -111,7 +109,7 @@ def test_empty_arrays(backend, rows, cu_q, cu_kv, rng):
 
 
 @each_backend_and_transformation
-@pytest.mark.promise(5)
+@pytest.mark.sampled(promises=[5])
 def test_transformations(backend, transformation, rng):
     options = {"is_causal": True, "alibi_slopes": np.linspace(0, 1, 4, dtype="f4")}
 
@@ -191,7 +189,7 @@ def test_replicated_keys_get_the_sum_of_all_shards_gradients(backend, rng):
         ([0, 3, 2**31 - 1], [0, 3, 12], "at most 12"),
     ],
 )
-@pytest.mark.promise(6, 7)
+@pytest.mark.sampled(promises=[6, 7])
 def test_bad_traced_offsets_are_harmless_and_reported(backend, bad, harmless, complaint, rng):
     arrays = q, k, v, _ = traits(backend).draw(rng, [12])
     got = run(backend, *arrays, bad, is_causal=True)

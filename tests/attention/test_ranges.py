@@ -117,7 +117,7 @@ def assert_as_packed(on, step, rng, rows, keys, lengths, arrays, **options):
 
 
 @each_backend
-@pytest.mark.promise(2)
+@pytest.mark.sampled(promises=[2])
 @pytest.mark.parametrize("mask", [{}, {"is_causal": True}, {"local_window_size": (3, 2)}], ids=str)
 @examples(interpreted=1, seed=SEEDS)
 def test_segment_ids_with_padding_anywhere(backend, mask, seed):

@@ -41,7 +41,7 @@ def test_range_masks_over_any_lengths(backend, mask, q_lengths, kv_lengths, seed
 
 
 @each_backend
-@pytest.mark.promise(4)
+@pytest.mark.sampled(promises=[4])
 def test_whole_and_partial_and_unseen_tiles(backend, rng):
     on = traits(backend)
     q_lengths, kv_lengths = on.longer([3, 0, 23, 11]), on.longer([1, 2, 31, 0])

@@ -135,7 +135,7 @@ def test_bfloat16_is_as_good_as_the_plain_formula(rng):
 
 
 @each_backend
-@pytest.mark.sampled("interpreter")
+@pytest.mark.sampled
 @pytest.mark.beyond_ascend("pieces of a ring")
 def test_no_piece_is_rounded_before_the_sum(backend):
     """The first piece's output needs nine bits, and each piece's gradient is 2^16."""

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxaclnn import AttentionTiles, varlen_attention
-from tests.ascend.harness import ASCEND, beyond, with_samples
+from tests.ascend.harness import ASCEND, beyond
 from tests.attention import oracle
 from tests.attention.harness import (
     SMALL_TILES,
@@ -40,7 +40,7 @@ def test_everything_but_tables_at_once(backend, slopes, rng):
 
 
 @pytest.mark.parametrize("backend", [ASCEND])
-@pytest.mark.parametrize("slopes", with_samples([(4, 4), (4,)], (4, 4)), ids=str)
+@pytest.mark.parametrize("slopes", [(4, 4), (4,)], ids=str)
 def test_everything_but_tables_and_the_cap_at_once(backend, slopes, rng):
     check_learned_terms(backend, None, slopes, rng, cap=None)
 

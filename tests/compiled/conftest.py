@@ -5,11 +5,6 @@ from pathlib import Path
 import pytest
 
 from benchmarks import compilers
-from tests.compiled import programs
-
-
-def pytest_configure(config):
-    programs.options.libtpu = config.option.libtpu
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -18,7 +13,6 @@ def pytest_collection_modifyitems(items):
         if Path(__file__).parent in item.path.parents:
             item.add_marker(pytest.mark.optimized)
             chip = item.callspec.params.get("chip") if hasattr(item, "callspec") else None
-            if item.path.stem.endswith("_tpu") or chip in compilers.TPUS:
-                item.add_marker(pytest.mark.tpu)
-            if not item.get_closest_marker("tpu"):  # lowering is quick enough to need no sample
+            is_for_tpu = item.path.stem.endswith("_tpu") or chip in compilers.TPUS
+            if not is_for_tpu:  # those are quick enough to need no sample
                 item.add_marker(pytest.mark.stand_in("compiler"))

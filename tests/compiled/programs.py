@@ -1,23 +1,25 @@
 """Takes a function as far as this run can: through a chip's compiler, or to Mosaic for a TPU.
 
-The TPU's compiler is in libtpu, and is used only under `--libtpu`. Lowering needs only jax.
+The TPU's compiler is in libtpu, and is used wherever that is installed. Lowering needs only jax.
 """
 
+import importlib.util
 import math
 import re
-import types
 
 import jax
 import numpy as np
+import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from benchmarks import compilers
 
-options = types.SimpleNamespace(libtpu=False)
+HAS_LIBTPU = importlib.util.find_spec("libtpu") is not None
+needs_libtpu = pytest.mark.skipif(not HAS_LIBTPU, reason="needs libtpu: `make with-libtpu` runs it")
 
 
 def compiles_for(chip):
-    return options.libtpu or chip not in compilers.TPUS
+    return HAS_LIBTPU or chip not in compilers.TPUS
 
 
 def platform_of(chip):

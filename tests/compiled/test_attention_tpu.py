@@ -100,7 +100,7 @@ def test_an_export_for_two_platforms_runs_on_each():
     assert (out[:100] == 1).all() and not out[100:].any()
 
 
-@pytest.mark.libtpu
+@programs.needs_libtpu
 def test_large_tiles_fit_the_smallest_vmem():
     tiles = TpuAttentionTiles((1024, 1024), (1024, 1024), backward_heads=1)
     step = functools.partial(both_passes, implementation=tiles)

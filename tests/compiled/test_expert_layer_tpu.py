@@ -58,7 +58,7 @@ def test_training_bfloat16_experts(chip):
         assert program.as_text().count('name = "jaxaclnn_grouped_matmul"') >= 4
 
 
-@pytest.mark.libtpu
+@programs.needs_libtpu
 @pytest.mark.parametrize("chip", compilers.TPUS)
 def test_tokens_travel_as_int8_by_permutes_and_no_weights_are_copied(chip):
     held = 128  # so that a copy of either matrix would outweigh all the rows
@@ -73,7 +73,7 @@ def test_shared_experts_and_two_hops():
     disaggregated_layer("v5e", attention=1, shared=1, hops=2)
 
 
-@pytest.mark.libtpu
+@programs.needs_libtpu
 def test_the_compiler_runs_one_micro_batchs_experts_while_anothers_rows_travel():
     entry = disaggregated_layer("v5e", micro_batches=2).as_text().split("\nENTRY ")[1]
     travelling, beside_experts = 0, []

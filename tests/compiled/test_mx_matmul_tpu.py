@@ -26,7 +26,7 @@ def test_a_donated_accumulator_is_updated_in_place(chip):
         assert program.memory_analysis().temp_size_in_bytes < 4 * acc.size
 
 
-@pytest.mark.libtpu
+@programs.needs_libtpu
 def test_one_that_is_not_donated_is_copied():
     assert calls.copies(
         calls.assert_has_kernel("v6e", mx_matmul_add, *calls.shapes(64, 256, 128)), 256, 128

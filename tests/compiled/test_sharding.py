@@ -17,6 +17,7 @@ from tests.sharding.meshes import SUMS, communication
 from tests.sharding.transformer import SIZES, assert_gathers_only_router_scores
 
 each_chip = pytest.mark.parametrize("chip", ["v5e", "h100"])
+on_a_tpu = pytest.mark.parametrize("chip", ["v5e"])
 HEADS, COLUMNS = P(None, "model"), P(None, None, "model")
 
 
@@ -95,12 +96,12 @@ def test_a_transformer_keeps_its_kernels_and_gathers_no_activation(chip, second,
         assert set(communication(program)) - {"all-gather", *SUMS} == exchange
 
 
-@pytest.mark.tpu
+@on_a_tpu
 @pytest.mark.parametrize("named", [False, True])
-def test_on_a_tpus_automatic_axes_a_transformer_asks_xla_nothing(named):
+def test_on_a_tpus_automatic_axes_a_transformer_asks_xla_nothing(chip, named):
     operators = model.library(model.AXES["model"] if named else None)
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        traced = model.traced(operators, SIZES, programs.mesh_of("v5e", data=2, model=2))
+        traced = model.traced(operators, SIZES, programs.mesh_of(chip, data=2, model=2))
         text = traced.lower(lowering_platforms=("tpu",)).as_text()
     assert set(re.findall(r"custom_call @(\w+)", text)) == ({"tpu_custom_call"} if named else set())
 
@@ -130,12 +131,12 @@ def test_quantized_experts_and_mx_linear_on_split_tokens_keep_their_kernels(chip
         assert set(communication(program)) <= SUMS
 
 
-@pytest.mark.tpu
-def test_automatic_axes_of_a_tpu_take_xla_and_say_why():
-    arrays = operands("v5e", AxisType.Auto)
+@on_a_tpu
+def test_automatic_axes_of_a_tpu_take_xla_and_say_why(chip):
+    arrays = operands(chip, AxisType.Auto)
     choices = jaxaclnn.explain(all_three, *arrays)
     assert len(choices) == 3 and all("shard_map" in choice.reason for choice in choices)
-    assert not programs.kernels_in(programs.build_traced("v5e", jax.jit(all_three).trace(*arrays)))
+    assert not programs.kernels_in(programs.build_traced(chip, jax.jit(all_three).trace(*arrays)))
 
 
 @each_chip

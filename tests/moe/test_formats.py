@@ -88,7 +88,7 @@ def assert_both_passes(backend, dtype, rng, weights, real):
 
 
 @pytest.mark.costly
-@pytest.mark.promise(4)
+@pytest.mark.sampled(promises=[4])
 @each_backend_and_type()
 @pytest.mark.parametrize("kind", FORMATS)
 def test_results_and_gradients(backend, dtype, kind, rng):

@@ -42,7 +42,7 @@ from tests.support import (
 
 @pytest.mark.optimized
 @each_backend
-@pytest.mark.promise(1, 3, 6)
+@pytest.mark.sampled(promises=[1, 3, 6])
 def test_one_compile_serves_any_routing_good_or_bad_and_runs_repeat(backend, rng):
     k, n, groups = traits(backend).small_weights(64, 16, 2)
     (weights, real), x = (
@@ -67,7 +67,7 @@ def test_one_compile_serves_any_routing_good_or_bad_and_runs_repeat(backend, rng
 
 
 @each_backend_and_transformation
-@pytest.mark.promise(5)
+@pytest.mark.sampled(promises=[5])
 def test_transformations(backend, transformation, rng):
     k, n, groups = traits(backend).small_weights(64, 16, 2)
     weights, real = draw_weights(rng, "int4", (3, k, n), groups)
@@ -237,7 +237,7 @@ def test_empty_arrays(backend, empty):
 
 
 @each_backend
-@pytest.mark.promise(2, 7)
+@pytest.mark.sampled(promises=[2, 7])
 def test_a_nan_scale_stays_in_its_token_and_its_expert(backend, rng):
     (weights, _), x = draw_weights(rng, "int4", (4, 32, 8)), draw_rows(rng, "int4", (7, 32))
     weights = Int4Weights(weights.packed, weights.scale.at[1:3].set(np.nan))

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import strategies as st
 
 from jaxaclnn import Int4Weights, grouped_matmul, grouped_matmul_finalize_routing, quantize_int4
-from tests.ascend.harness import beyond, with_samples
+from tests.ascend.harness import beyond
 from tests.backends import each, examples, is_interpreted
 from tests.moe import oracle
 from tests.moe.harness import (
@@ -34,8 +34,7 @@ SIZES = st.lists(st.integers(-1, 13), min_size=4, max_size=4)  # they may total 
     ("kind", "groups", "offset"),
     [("int4", 1, False), beyond("offset", "int4", 3, True), beyond("int4", "int8", 2, True)],
 )
-@pytest.mark.sampled("ascend")
-@pytest.mark.promise(4)
+@pytest.mark.sampled(promises=[4])
 def test_any_routing(backend, kind, groups, offset):
     @on_any_routing(backend)
     def _(sizes, rng):
@@ -163,7 +162,7 @@ class TestKnownValues:
         )
         assert out[:, 0].tolist() == [32, 64, 0]
 
-    @pytest.mark.parametrize("others", with_samples([0, 511], 0))
+    @pytest.mark.parametrize("others", [0, 511])
     def test_terms_are_added_in_row_order(self, backend, others):
         weights = by_expert([[1]] * 4, [2**8, 1, -(2**8), 3])
         call = (*traits(backend).fitted(np.ones((3 + others, 1), "i1"), weights), [1, 1, 1, others])

@@ -62,8 +62,7 @@ def test_any_scales(backend, k, types, centres, size, seed):
         (0, constant(32, 1, [254, 0]), constant(32, 1, [254]), [np.inf, 32]),
     ],
 )
-@pytest.mark.sampled("ascend")
-@pytest.mark.promise(6)
+@pytest.mark.sampled(promises=[6])
 def test_known_values(backend, acc, lhs, rhs, want):
     acc = np.full((len(want), 1), acc, "f4")
     np.testing.assert_array_equal(mx_matmul_add(acc, lhs, rhs, implementation=backend)[:, 0], want)
@@ -71,7 +70,7 @@ def test_known_values(backend, acc, lhs, rhs, want):
 
 
 @each_backend
-@pytest.mark.promise(2, 3)
+@pytest.mark.sampled(promises=[2, 3])
 def test_zeros_nan_and_an_extreme_block_among_ordinary_ones(backend, rng):
     k, m, n = traits(backend).longer(70, 128, 64)
     a, b = rng.standard_normal((k, m)), rng.standard_normal((k, n))
@@ -87,7 +86,7 @@ def test_zeros_nan_and_an_extreme_block_among_ordinary_ones(backend, rng):
 
 @each_backend
 @pytest.mark.parametrize("shape", [(1, 1, 1), (33, 1, 300), (600, 275, 3), (512, 256, 256)])
-@pytest.mark.promise(4, 7)
+@pytest.mark.sampled(promises=[4, 7])
 def test_any_size(backend, shape, rng):
     k, m, n = shape
     lhs, rhs = (oracle.quantize(rng.standard_normal((k, columns))) for columns in (m, n))
@@ -98,7 +97,6 @@ def test_any_size(backend, shape, rng):
 @pytest.mark.optimized
 @each_backend
 @pytest.mark.parametrize("dtype", [E4M3, E5M2])
-@pytest.mark.sampled("ascend")
 def test_every_element_is_decoded_exactly(backend, dtype):
     every = MXArray(np.arange(256, dtype="u1").view(dtype)[None], np.full((1, 256), 120, "u1"))
     one, want = constant(1, 1, [127]), oracle.values(every)
@@ -140,7 +138,7 @@ def test_a_long_sum_of_one_sign_on_a_model_of_tensor_cores(monkeypatch, rng):
 
 
 @each_backend_and_transformation
-@pytest.mark.promise(1, 5)
+@pytest.mark.sampled(promises=[1, 5])
 def test_transformations(backend, transformation, rng):
     def step(acc, a, b):
         return mx_matmul_add(acc, mx_quantize(a), mx_quantize(b), implementation=backend)
@@ -157,7 +155,6 @@ def test_transformations(backend, transformation, rng):
 
 @pytest.mark.optimized
 @each_backend
-@pytest.mark.sampled("ascend")
 def test_a_donated_accumulator_is_reused(backend):
     x = constant(64, 1, [[127] * 128] * 2)
     add = jax.jit(lambda acc: mx_matmul_add(acc, x, x, implementation=backend), donate_argnums=0)
@@ -178,7 +175,6 @@ def test_empty_arrays(backend, k, m):
 
 
 @each_backend
-@pytest.mark.sampled("ascend")
 def test_only_the_accumulator_has_a_gradient(backend):
     x, acc = constant(32, 1, [127]), np.ones((1, 1), "f4")
 

@@ -1,4 +1,4 @@
-"""Checks against other projects' own code. They need torch, so `make test-peers` runs them."""
+"""Checks against other projects' own code. They need torch, so they run in `.venvs/peers`."""
 
 import jax.numpy as jnp
 import numpy as np
