@@ -52,17 +52,21 @@ def decoding_steps(
     return steps
 
 
+def _parts(run: list[Event], following: list[Event], kernels: dict[str, str]) -> dict[str, float]:
+    """The nanoseconds of each part of one step, from its start to that of the next."""
+    start, stop = min(x.start for x in run), max(x.stop for x in run)
+    parts: dict[str, float] = collections.defaultdict(float)
+    for event in run:
+        if event.name in kernels:
+            parts[kernels[event.name]] += event.stop - event.start
+    parts["XLA's own operations"] = stop - start - sum(parts.values())
+    parts["between steps"] = min(x.start for x in following) - stop
+    return parts
+
+
 def shares(runs: list[list[Event]], kernels: dict[str, str]) -> dict[str, float]:
-    """The median seconds of each part, from the start of one run to that of the next."""
-    steps = []
-    for run, following in itertools.pairwise(runs):
-        steps.append(totals := collections.defaultdict[str, float](float))
-        start, stop = min(x.start for x in run), max(x.stop for x in run)
-        in_kernels = [x for x in run if x.name in kernels]
-        for event in in_kernels:
-            totals[kernels[event.name]] += event.stop - event.start
-        totals["XLA's own operations"] += stop - start - sum(x.stop - x.start for x in in_kernels)
-        totals["between steps"] += min(x.start for x in following) - stop
+    """The median seconds of each part of a step."""
+    steps = [_parts(run, following, kernels) for run, following in itertools.pairwise(runs)]
     return {name: statistics.median(x[name] for x in steps) / 1e9 for name in steps[0]}
 
 

@@ -14,9 +14,10 @@ from benchmarks import compilers, paged
 from benchmarks.static import ptx, traffic, whole_call_gpu
 from jaxaclnn import mx_matmul_add, paged_attention
 from jaxaclnn.selfcheck.cases import cases
-from tests.compiled import grouped_matmul_calls, mx_matmul_calls
+from tests.compiled import grouped_matmul_calls, mx_matmul_calls, programs
 from tests.compiled import test_attention_gpu as attention
 from tests.compiled.test_paged_gpu import EVERY_OPTION
+from tests.compiled.test_whole_calls_gpu import assert_within_bounds
 
 CHIPS = "a100", "l4", "b200", "rtx5090"
 ATTENTION = {f"ampere_attention_{name}" for name in ("forward", "backward_query")}
@@ -96,19 +97,10 @@ def test_the_kernels_fit_the_chip_and_nothing_spills(chip, name):
     assert max(x.shared_bytes for x in kernels) <= compilers.GPUS[chip][3]
 
 
-def cost_of(chip, name):
-    return whole_call_gpu.cost_of(whole_call_gpu.CASES[name].call(), chip)
-
-
 @pytest.mark.parametrize("name", whole_call_gpu.CASES)
 @pytest.mark.parametrize("chip", CHIPS)
 def test_whole_calls_cost_what_they_do_on_hopper(chip, name):
-    case, (moved, necessary, result) = whole_call_gpu.CASES[name], on(chip, cost_of, name)
-    assert moved.waits == 0 and any(launch.is_kernel for launch in moved.launches)
-    if name != "mx_matmul":  # whose product is XLA's
-        assert moved.outside_kernels <= (case.most_outside or 0.6) * necessary
-    assert case.most_launches is None or len(moved.launches) <= case.most_launches
-    assert case.most_scratch is None or moved.scratch_bytes < case.most_scratch * result
+    on(chip, assert_within_bounds, name)
 
 
 def self_checks_traffic(chip, name):
@@ -151,8 +143,7 @@ def test_attention_split_by_heads_under_vmap():
 def kernels_exported(chip, implementation, allowed):
     function, *arrays = grouped_matmul_calls.call("vendor", 64, implementation=implementation)
     checks = list(map(jax.export.DisabledSafetyCheck.custom_call, allowed))
-    one = jax.sharding.Mesh(compilers.devices(chip)[:1], ("device",))
-    with jax.sharding.use_abstract_mesh(one.abstract_mesh):
+    with programs.tracing_for(chip):
         export = jax.export.export(jax.jit(function), platforms=["cuda"], disabled_checks=checks)
         exported = export(*arrays)
     return compilers.kernels_in(compilers.compile_for(chip, exported.call, *arrays))

@@ -15,6 +15,7 @@ from jaxaclnn.attention import backends
 from jaxaclnn.attention.description import describe
 from jaxaclnn.attention.ring.pieces import Piece, between
 from tests.compat import pretend_cudnn_on_hopper
+from tests.compiled import programs
 
 KERNELS = {f"attention_{name}" for name in ("forward", "backward_query", "backward_key_value")}
 FEATURES = {
@@ -138,10 +139,10 @@ def test_the_vendors_operators_with_a_cut_sequence_and_root_alibi():
 
 def test_export_and_checkify_with_x64():
     """An interpreter cannot show these. JAX wants the kernels' call allowed by name."""
-    arrays, mesh = shapes(1000), jax.sharding.Mesh(compilers.devices("h100")[:1], ("device",))
+    arrays = shapes(1000)
     allowed = [jax.export.DisabledSafetyCheck.custom_call("mosaic_gpu_v2")]
     with jax.enable_x64(True):
-        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        with programs.tracing_for("h100"):
             step = jax.jit(both_passes())
             exported = jax.export.export(step, platforms=["cuda"], disabled_checks=allowed)(*arrays)
         for function in (exported.call, checkify.checkify(both_passes())):
@@ -153,7 +154,7 @@ def test_heads_split_over_four_gpus_under_vmap_need_no_communication():
 
 
 def assert_heads_split_without_communication(chip, kernels):
-    mesh = jax.sharding.Mesh(compilers.devices(chip), ("heads",))
+    mesh = programs.mesh_of(chip, heads=4)
     specs = (P(None, None, "heads"),) * 3 + (P(None, "heads"), P())
     arrays = [
         Shape((2, *x.shape), x.dtype, sharding=jax.NamedSharding(mesh, spec))

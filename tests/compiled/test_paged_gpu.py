@@ -13,6 +13,7 @@ from benchmarks import compilers
 from benchmarks.paged import shapes
 from benchmarks.static import ptx
 from jaxaclnn import paged_attention, write_pages
+from tests.compiled import programs
 
 SLOPES = np.ones(32, "f4")
 EVERY_OPTION = {"alibi_slopes": SLOPES, "sinks": SLOPES, "logit_softcap": 30.0}
@@ -67,7 +68,7 @@ def test_a_step_neither_copies_the_cache_nor_waits_for_the_host(tokens):
 
 @pytest.mark.parametrize("axes", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 def test_key_heads_split_over_four_gpus_need_no_communication(axes):
-    mesh = jax.sharding.Mesh(compilers.devices("h100"), ("heads",), axis_types=(axes,))
+    mesh = programs.mesh_of("h100", axes, heads=4)
     specs = P(None, "heads"), *[P(None, None, "heads")] * 2, *[P()] * 3
     arrays = [
         x.update(sharding=jax.NamedSharding(mesh, spec))

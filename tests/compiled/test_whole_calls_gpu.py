@@ -15,6 +15,7 @@ from jaxaclnn import expert_layer, gather_rows
 from jaxaclnn.selfcheck.cases import cases
 from jaxaclnn.selfcheck.races import races
 from tests.compat import pretend_cudnn_on_hopper
+from tests.compiled import programs
 
 MIB = 2**20
 
@@ -34,18 +35,29 @@ def test_the_measure_on_programs_whose_traffic_is_known():
     assert traffic_of(lambda x: lax.while_loop(lambda x: x[0, 0] < 1, jnp.exp, x), x).waits == 1
 
 
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(x, marks=[pytest.mark.sampled] * (x == "decode")) for x in calls.CASES],
-)
-def test_bytes_launches_and_scratch(name):
+def assert_within_bounds(chip, name):
     case = calls.CASES[name]
-    moved, necessary, result = calls.cost_of(case.call())
+    moved, necessary, result = calls.cost_of(case.call(), chip)
     assert moved.waits == 0 and any(launch.is_kernel for launch in moved.launches)
     if name != "mx_matmul":  # whose product is XLA's
         assert moved.outside_kernels <= (case.most_outside or 0.6) * necessary
     assert case.most_launches is None or len(moved.launches) <= case.most_launches
     assert case.most_scratch is None or moved.scratch_bytes < case.most_scratch * result
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(x, marks=[pytest.mark.sampled] * (x == "decode")) for x in calls.CASES],
+)
+def test_bytes_launches_and_scratch(name):
+    assert_within_bounds("h100", name)
+
+
+def test_bytes_around_the_named_mx_kernel():
+    call = calls.mx_matmul()
+    named = functools.partial(call.function, implementation="pallas_gpu")
+    moved, necessary, _ = calls.cost_of(call._replace(function=named))
+    assert moved.waits == 0 and moved.outside_kernels <= 0.6 * necessary
 
 
 @pytest.mark.parametrize(
@@ -73,7 +85,7 @@ def test_the_self_checks_calls_of_cudnn_lower(race, monkeypatch):
 
 def test_a_layer_in_panels_on_each_of_four_gpus():
     """Its result is updated in place, which Pallas allows only for an array that does not vary."""
-    mesh = jax.sharding.Mesh(compilers.devices("h100"), ("tokens",))
+    mesh = programs.mesh_of("h100", tokens=4)
     specs = (P("tokens"),) * 3 + (P(),) * 2
     arrays = [
         jax.tree.map(
@@ -93,9 +105,8 @@ def test_a_layer_in_panels_on_each_of_four_gpus():
 )
 def test_the_quantized_layer_exported_for_a_gpu_and_a_cpu():
     arrays = calls.layer(8, 4, 512, 512).arguments
-    one = jax.sharding.Mesh(compilers.devices("h100")[:1], ("device",))
     allowed = [jax.export.DisabledSafetyCheck.custom_call("mosaic_gpu_v2")]
-    with jax.sharding.use_abstract_mesh(one.abstract_mesh):
+    with programs.tracing_for("h100"):
         export = jax.export.export(
             jax.jit(expert_layer), platforms=["cuda", "cpu"], disabled_checks=allowed
         )
@@ -109,12 +120,11 @@ def test_the_quantized_layer_exported_for_a_gpu_and_a_cpu():
 def test_float_experts_are_exported_with_their_kernels_only_if_named():
     """So an export that needed no safety check disabled still needs none."""
     arrays = calls.layer(64, 4, 128, 64, lambda *shape: Shape(shape, jnp.bfloat16)).arguments
-    one = jax.sharding.Mesh(compilers.devices("h100")[:1], ("device",))
 
     def exported(implementation, **options):
         layer = functools.partial(expert_layer, implementation=implementation)
         step = jax.jit(jax.grad(lambda *xs: layer(*xs).sum(), (0, 3, 4)))
-        with jax.sharding.use_abstract_mesh(one.abstract_mesh):
+        with programs.tracing_for("h100"):
             return jax.export.export(step, platforms=["cuda"], **options)(*arrays).mlir_module()
 
     assert "mosaic_gpu" not in exported(None)
