@@ -32,7 +32,31 @@ class Call(core.Primitive):
         return False
 
 
-_batched = Call("jaxaclnn_batched")
+def inlined(name: str) -> Call:
+    """A primitive that runs, and is lowered, as its parameter `program`."""
+
+    def run(*arrays: Any, program: Any, **_: Any) -> Any:
+        return core.jaxpr_as_fun(program)(*arrays)
+
+    call = Call(name)
+    call.def_impl(run)
+    call.def_effectful_abstract_eval(lambda *_, program, **__: (program.out_avals, program.effects))
+    mlir.register_lowering(call, mlir.lower_fun(run))
+    return call
+
+
+_batched = inlined("jaxaclnn_batched")
+
+
+def for_each_example(
+    function: Callable[..., Any], batched: Sequence[bool], arrays: Sequence[jax.Array]
+) -> Sequence[jax.Array]:
+    """`lax.map` over the `batched` arrays. Every example gets the others whole."""
+
+    def example(own: list[Any]) -> Any:
+        return function(*(whole if x is None else x for x, whole in zip(own, arrays, strict=True)))
+
+    return lax.map(example, [x if own else None for x, own in zip(arrays, batched, strict=True)])
 
 
 def one_after_another(
@@ -44,16 +68,11 @@ def one_after_another(
         for x, own in zip(arrays, batched, strict=True)
     ]
 
-    def example(rows: list[jax.Array]) -> Any:
-        remaining = iter(rows)
-        shared = (
-            x if y is None else _tangent_from(y, x) for x, y in zip(arrays, wide, strict=True)
-        )
-        return function(
-            *(next(remaining) if own else x for x, own in zip(shared, batched, strict=True))
-        )
+    def example(*own: jax.Array) -> Any:
+        pairs = zip(own, wide, strict=True)
+        return function(*(x if y is None else _tangent_from(y, x) for x, y in pairs))
 
-    return lax.map(example, [x for x, own in zip(arrays, batched, strict=True) if own])
+    return for_each_example(example, batched, arrays)
 
 
 def with_rule(rule: Rule, function: Callable[..., Any], *operands: Any) -> Any:
@@ -90,10 +109,6 @@ def _first(x: jax.Array, wide: jax.Array) -> jax.Array:
 
 
 _first.defjvps(None, lambda tangent, out, *_: tangent.astype(out.dtype))
-
-
-def _run(*arrays: Any, program: Any, rule: Rule) -> Any:
-    return core.jaxpr_as_fun(program)(*arrays)
 
 
 def _batch(arrays: Any, axes: Any, *, program: Any, rule: Rule) -> Any:
@@ -143,8 +158,5 @@ def jvp_by_some(whole: Callable[..., Any], arrays: Any, tangents: Any) -> Any:
     return jax.jvp(function, [arrays[i] for i in moving], [tangents[i] for i in moving])
 
 
-_batched.def_impl(_run)
-_batched.def_effectful_abstract_eval(lambda *_, program, rule: (program.out_avals, program.effects))
-mlir.register_lowering(_batched, mlir.lower_fun(_run))
 batching.primitive_batchers[_batched] = _batch
 ad.primitive_jvps[_batched] = _jvp

@@ -5,19 +5,19 @@ carry is the output, and none can be transposed. `jax.custom_batching` would see
 it fails under `jax.hessian`.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
 import jax
-from jax import lax
 from jax.extend import core
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching
 
-from jaxaclnn.core.batching import Call, jvp_by_some, to_front
+from jaxaclnn.core.batching import for_each_example, inlined, jvp_by_some, to_front
 
 Tree = TypeVar("Tree")
 
-_mapped = Call("jaxaclnn_mapped")
+_mapped = inlined("jaxaclnn_mapped")
 
 
 def map_under_vmap(function: Callable[..., Tree], *operands: Any) -> Tree:
@@ -38,18 +38,9 @@ def _opened(traced: Any) -> Any:
     )
 
 
-def _run(*arrays: Any, program: Any) -> Any:
-    return core.jaxpr_as_fun(program)(*arrays)
-
-
 def _batch(arrays: Any, axes: Any, *, program: Any) -> Any:
     moved, batched = to_front(arrays, axes)
-
-    def example(own: list[Any]) -> Any:
-        given = (shared if x is None else x for x, shared in zip(own, moved, strict=True))
-        return _mapped.bind(*given, program=program)
-
-    results = lax.map(example, [x if own else None for x, own in zip(moved, batched, strict=True)])
+    results = for_each_example(functools.partial(_mapped.bind, program=program), batched, moved)
     return results, [0] * len(results)
 
 
@@ -70,9 +61,6 @@ def _transpose(*_: Any, **__: Any) -> NoReturn:
     )
 
 
-_mapped.def_impl(_run)
-_mapped.def_effectful_abstract_eval(lambda *_, program: (program.out_avals, program.effects))
-mlir.register_lowering(_mapped, mlir.lower_fun(_run))
 batching.primitive_batchers[_mapped] = _batch
 ad.primitive_jvps[_mapped] = _jvp
 ad.primitive_transposes[_mapped] = _transpose
