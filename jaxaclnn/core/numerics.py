@@ -111,7 +111,7 @@ def exponent_of(size: jax.Array) -> jax.Array:
 
 
 def power_of_two(exponent: jax.Array) -> jax.Array:
-    """Exactly, in float32, for exponents from -126 to 127."""
+    """In float32, for exponents from -126 to 127. `jnp.exp2` is not exact."""
     return lax.bitcast_convert_type((exponent + 127) << 23, jnp.float32)
 
 

@@ -13,7 +13,7 @@ from jaxaclnn.core import arguments
 from jaxaclnn.core.arguments import ArrayInput
 from jaxaclnn.core.export import serializable
 from jaxaclnn.core.flax_state import KnownToFlax
-from jaxaclnn.core.numerics import ceil_div
+from jaxaclnn.core.numerics import ceil_div, power_of_two
 from jaxaclnn.core.transforms import STATIC, forbid_gradient
 from jaxaclnn.errors import invalid, missing, require
 
@@ -151,11 +151,6 @@ def decode(bits: jax.Array, dtype: DTypeLike) -> jax.Array:
         return lax.bitcast_convert_type(wide << 8, jnp.float16).astype(jnp.float32)
     half = lax.bitcast_convert_type((wide & 0x80) << 8 | (wide & 0x7F) << 7, jnp.float16)
     return jnp.where(wide & 0x7F == 0x7F, jnp.nan, half.astype(jnp.float32) * 256)
-
-
-def power_of_two(exponent: jax.Array) -> jax.Array:
-    """2^exponent for exponents from -126 to 127; `jnp.exp2` is not exact."""
-    return lax.bitcast_convert_type((exponent + BIAS) << _FRACTION_BITS, jnp.float32)
 
 
 def factor_of(codes: jax.Array, shift: int = 0) -> jax.Array:
