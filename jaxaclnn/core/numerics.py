@@ -154,8 +154,9 @@ def segment_of_rows(offsets: jax.Array, rows: int) -> jax.Array:
         """One launch in place of five. A CPU would store every comparison."""
         return (ends[None] <= jnp.arange(rows, dtype=jnp.int32)[:, None]).sum(1, dtype=jnp.int32)
 
-    on_gpu = compared if offsets.size <= _MOST_COMPARED_SEGMENTS else summed
-    return lax.platform_dependent(offsets[1:], cuda=on_gpu, default=summed)
+    if offsets.size > _MOST_COMPARED_SEGMENTS:
+        return summed(offsets[1:])
+    return lax.platform_dependent(offsets[1:], cuda=compared, default=summed)
 
 
 def take_rows(x: jax.Array, row_index: jax.Array) -> jax.Array:
