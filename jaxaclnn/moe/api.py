@@ -233,6 +233,8 @@ def checked_operands(x: Any, weights: Any, group_sizes: Any, x_scale: Any) -> tu
         expected = "floats, because FP8 weights are no integers to multiply int8 by"
         require(base.element != "e4m3", "x", f"dtype {dtype}", expected)
         require_exact_sums("weights", base)
+        fits = dtype == jnp.int8 or isinstance(x, list | tuple)  # Python's numbers have no width
+        require(fits, "x", f"dtype {dtype}", "floats, or int8 as from quantize_int8")
         x = arguments.array("x", x, (jnp.int8,))
     else:
         x = arguments.array("x", x)

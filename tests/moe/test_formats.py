@@ -124,6 +124,13 @@ def test_xla_holds_no_expert_in_floats_and_copies_no_weights(quantize):
     assert memory.temp_size_in_bytes < 4 * k * n
 
 
+def test_wide_integer_rows_are_told_of_both_types_that_fit():
+    weights = quantize_int4(np.ones((1, 8, 8)))
+    with pytest.raises(ValueError, match="x: got dtype int32, expected floats, or int8"):
+        grouped_matmul(np.ones((1, 8), "i4"), weights, [1])
+    assert_close(grouped_matmul([[1] * 8], weights, [1]), np.full((1, 8), 8.0), 1e-6)
+
+
 def test_fp8_weights_refuse_int8_rows():
     with refused("x"):
         grouped_matmul(np.ones((1, 8), "i1"), quantize_fp8(np.ones((1, 8, 8))), [1])
