@@ -1,6 +1,5 @@
 """Text files, as paragraphs and as tokens."""
 
-import codecs
 import random
 import re
 from collections.abc import Iterable, Sequence
@@ -19,27 +18,20 @@ class Tokenizer(Protocol):
 
 
 def paragraphs(text: str) -> list[str]:
-    """The stripped pieces between blank lines, whichever line endings the text has."""
-    pieces = re.split(r"\n\s*\n", re.sub(r"\r\n?", "\n", text))
-    return [piece.strip() for piece in pieces if piece.strip()]
+    """The stripped pieces between blank lines."""
+    return [piece.strip() for piece in re.split(r"\n\s*\n", text) if piece.strip()]
 
 
 def read(path: Path) -> list[str]:
-    """The paragraphs of a file in UTF-8, or in UTF-16 if it starts with that byte order mark."""
+    """The paragraphs of a file in UTF-8."""
     try:
-        data = path.read_bytes()
+        found = paragraphs(path.read_text("utf-8-sig"))
     except OSError as error:
         raise ModelError(
             f"cannot read {path} ({error.strerror}): give --text a text file"
         ) from None
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
     except UnicodeDecodeError:
-        text = None
-    if text is None or "\0" in text:  # UTF-16 without its mark can pass for UTF-8
-        raise ModelError(f"{path} is not UTF-8 text: save it as UTF-8")
-    found = paragraphs(text)
+        raise ModelError(f"{path} is not UTF-8 text: save it as UTF-8") from None
     if not found:
         raise ModelError(f"{path} is empty: give --text a file with at least one paragraph")
     return found
