@@ -48,9 +48,9 @@ def for_serving(sequences: Sequence[Tokens], rows: int) -> list[Batch]:
     return [pack(group, loads.max(), slots) for group in groups]
 
 
-def for_training(sequences: Sequence[Tokens], rows: int, seed: int = 0) -> Iterator[Batch]:
+def for_training(sequences: Sequence[Tokens], rows: int) -> Iterator[Batch]:
     """Endless batches with no padding: a sequence that does not fit goes on in the next."""
-    shuffler = random.Random(seed)
+    shuffler = random.Random(0)
     epochs = (shuffler.sample(sequences, len(sequences)) for _ in itertools.count())
     group: list[Tokens] = []
     room = rows
