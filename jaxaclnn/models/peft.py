@@ -36,15 +36,15 @@ def save_adapters(model: Model, adapters: Adapters, folder: str | os.PathLike[st
     arrays, ranks, parameters = {}, {}, set()
 
     def add(stack: Layer, layers: range, own: dict[str, Adapter]) -> None:
-        for name, (a, b) in own.items():
+        for name, adapter in own.items():
             module = _module(stack, name, bool(stack.experts and stack.experts.names[1] in own))
-            for place, number in enumerate(layers):
+            for number, a, b in zip(layers, *(np.asarray(x, "f4") for x in adapter), strict=True):
                 layer, target = f"model.layers.{number}", _target(stack, name)
                 ranks[f"{layer}.{target}"] = a.shape[-1]
                 parameters.update([f"{layer}.{target}"] * _is_parameter(stack, name))
                 first, second = _keys(layer, module)
-                arrays[first] = np.asarray(a, "f4")[place].mT.reshape(-1, a.shape[2]).copy()
-                arrays[second] = np.asarray(b, "f4")[place].T.reshape(b.shape[3], -1).copy()
+                arrays[first] = a.mT.reshape(-1, a.shape[1]).copy()
+                arrays[second] = b.T.reshape(b.shape[2], -1).copy()
 
     for_each_stack(add, model, adapters)
     require(ranks, "adapters", "none in any layer", "some to save")
