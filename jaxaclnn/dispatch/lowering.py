@@ -19,6 +19,7 @@ from jaxaclnn.core.export import symbolic_shapes
 from jaxaclnn.core.sharding import is_automatic, mesh_of, on_shard
 from jaxaclnn.dispatch.backends import Hardware
 
+NO_TANGENT = "it has no forward-mode derivative"
 _where_possible = Call("jaxaclnn_where_possible")
 
 
@@ -81,7 +82,7 @@ def _lower(context: Any, *operands: Any, kernel: Any, **paths: Any) -> Any:
 def _jvp(arrays: Any, tangents: Any, *, portable: Any, refusal: str | None, **_: Any) -> Any:
     """For forward mode over a gradient. No kernel has such a rule, and XLA's loops do."""
     if refusal:
-        raise NotImplementedError(f"{refusal}it has no forward-mode derivative")
+        raise NotImplementedError(f"{refusal}{NO_TANGENT}")
     return jvp_by_some(portable, arrays, tangents)
 
 

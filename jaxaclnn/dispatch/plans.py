@@ -62,7 +62,7 @@ class Plan:
             return own(*arrays)
         refusal = self.request.name and str(_refused(self.request, self.request.name, ""))
         if self.portable is None:  # Pallas would take a cast of bits for a constant
-            return own(*forbid_tangents(f"{refusal}it has no forward-mode derivative", arrays))
+            return own(*forbid_tangents(f"{refusal}{lowering.NO_TANGENT}", arrays))
         hardware = hardware if self.exportable else dataclasses.replace(hardware, exportable=False)
         paths = lowering.Paths(hardware, self.portable._bound(options), refusal)
         return lowering.where_possible(paths, own, *arrays)
