@@ -90,21 +90,21 @@ def body(
         if computers > 1:
             take_registers(_LOADER_REGISTERS)
         first_pair, most = corner[0] + warpgroup() * _PAIRS, TENSOR_CORE_ROWS // STEP
-        is_inside = first_pair < out.shape[0]
+        is_inside, has_one_part = first_pair < out.shape[0], steps <= most
 
         def one_part(part: Any, slot: jax.Array) -> jax.Array:
             left = steps - part * most
-            count = steps if steps <= most else jnp.minimum(most, left)
+            count = steps if has_one_part else jnp.minimum(most, left)
             halves, slot = _multiply(tiles, lhs_type, count, left, ring, slot)
             store = functools.partial(_store, out, first_pair, corner[1], halves)
-            if adds or steps <= most:
+            if adds or has_one_part:
                 pl.when(is_inside)(functools.partial(store, adds))
             else:
                 pl.when(is_inside & (part == 0))(functools.partial(store, False))
                 pl.when(is_inside & (part > 0))(functools.partial(store, True))
             return slot
 
-        if steps <= most:
+        if has_one_part:
             one_part(0, jnp.int32(0))
         else:
             lax.fori_loop(0, ceil_div(steps, most), one_part, jnp.int32(0))
