@@ -1,7 +1,6 @@
 """XLA's dot with no wait for the host, which takes every call, on Hopper too."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 from jaxaclnn.dispatch import Backend, TileSize
 from jaxaclnn.mx.problem import FIELDS, Forward
@@ -21,11 +20,11 @@ def _forward() -> Forward:
     return forward
 
 
-_EVERY_GPU: dict[str, Any] = {"hardware": replace(hardware.AMPERE, serves=lambda x: x.is_gpu)}
-FORWARD = Backend(
+_AMPERE = Backend(
     load=_forward,
     honours=FIELDS,
     default_tiles=lambda *_: Settings(),
     tile_size=lambda _: TileSize(columns=512, depth=64),
-    **hardware.AS_AMPERE | _EVERY_GPU,
+    **hardware.AS_AMPERE,
 )
+FORWARD = replace(_AMPERE, hardware=replace(hardware.AMPERE, serves=lambda chip: chip.is_gpu))
