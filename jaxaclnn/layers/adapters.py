@@ -19,6 +19,10 @@ from jaxaclnn.core.export import names_symbolic_sizes
 from jaxaclnn.dispatch.layouts import Split, checked_split, require_distinct
 from jaxaclnn.errors import require
 
+_NAMES = ("query", "key", "value")
+_SCORE_OPTIONS = ("scale", "local_window_size", "alibi_slopes", "logit_softcap", "sinks")
+_OPTIONS = (*_SCORE_OPTIONS, "segment_ids", "split")  # of `flax_attention`
+
 
 @overload
 def dot_product_attention(
@@ -146,16 +150,8 @@ def flax_attention(
             many queries as keys, which rules out `decode=True`.
     """
     require(module is None, "module", "sow_weights=True", "False: the weights are never stored")
-    allowed: tuple[str, ...] = (
-        "scale",
-        "local_window_size",
-        "alibi_slopes",
-        "logit_softcap",
-        "sinks",
-    )
-    allowed += ("segment_ids", "split")
     for name in options:
-        require(name in allowed, name, "an unknown option", f"one of {', '.join(allowed)}")
+        require(name in _OPTIONS, name, "an unknown option", f"one of {', '.join(_OPTIONS)}")
     arrays = [
         arguments.raw_array(*named) for named in zip(_NAMES, (query, key, value), strict=True)
     ]
@@ -181,9 +177,6 @@ def flax_attention(
         dropout_key=dropout_rng,
         **options,
     )[0]
-
-
-_NAMES = ("query", "key", "value")
 
 
 def _needs_causal_mask(queries: int, keys: int, masked: bool) -> bool:
