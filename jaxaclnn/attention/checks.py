@@ -52,8 +52,7 @@ def whole_sequences(name: str, x: jax.Array) -> None:
 
 def offsets(name: str, value: Any, total: int | None = None, entries: int | None = None) -> Indices:
     """Sequence offsets into `total` rows. Bad traced ones are reported and made harmless."""
-    values = sharding.gathered(arguments.indices(name, value))
-    arguments.shape(name, values, sequences_plus_one=entries)
+    values = arguments.whole_indices(name, value, sequences_plus_one=entries)
     start = "offsets that start with 0, such as [0, 3, 8] for lengths 3 and 5"
     require(values.size, name, "no entries", start)
     values = arguments.expect(name, values, values[0] == 0, start)
@@ -76,9 +75,7 @@ def key_ranges(value: Any, rows: int, query_offsets: Indices, key_offsets: Indic
     name = "key_ranges"
     is_pair = isinstance(value, tuple | list) and len(value) == 2
     require(is_pair, name, type(value).__name__, "a pair (start, stop)")
-    edges = [sharding.gathered(arguments.indices(name, edge)) for edge in value]
-    for edge in edges:
-        arguments.shape(name, edge, tokens=rows)
+    edges = [arguments.whole_indices(name, edge, tokens=rows) for edge in value]
     if rows == 0 or query_offsets.size < 2:
         return Ranges(*edges)
     xp, later = arguments.namespace(query_offsets), np.arange(1, rows, dtype=np.int32)

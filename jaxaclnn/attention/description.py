@@ -10,7 +10,7 @@ import numpy as np
 from jaxaclnn.attention import checks
 from jaxaclnn.attention.formula.ranges import bounded_reach
 from jaxaclnn.attention.problem import Band, Operands, Problem
-from jaxaclnn.core import arguments, sharding
+from jaxaclnn.core import arguments
 from jaxaclnn.core.arguments import ArrayInput, Indices
 from jaxaclnn.errors import invalid, missing, require
 
@@ -154,8 +154,7 @@ def _window_side(side: Any) -> jax.Array:
 
 
 def _prefix(prefix_lengths: Any, sequences: int) -> Indices:
-    prefix = sharding.gathered(arguments.indices("prefix_lengths", prefix_lengths))
-    arguments.shape("prefix_lengths", prefix, sequences=sequences)
+    prefix = arguments.whole_indices("prefix_lengths", prefix_lengths, sequences=sequences)
     return arguments.expect("prefix_lengths", prefix, prefix >= 0, "no negative length")
 
 

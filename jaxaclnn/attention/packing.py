@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxaclnn.attention import checks
-from jaxaclnn.core import arguments, sharding
+from jaxaclnn.core import arguments
 from jaxaclnn.core.arguments import INT32_MAX, ArrayInput, Indices
 from jaxaclnn.core.export import names_symbolic_sizes
 from jaxaclnn.core.numerics import offsets_of, segment_of_rows, take_rows
@@ -144,8 +144,7 @@ def unpack(packed: ArrayInput, offsets: ArrayInput, max_length: int) -> jax.Arra
 
 
 def _offsets(name: str, value: Any, longest: int, total: int, count: int | None = None) -> Any:
-    lengths = sharding.gathered(arguments.indices(name, value))
-    arguments.shape(name, lengths, sequences=count)
+    lengths = arguments.whole_indices(name, value, sequences=count)
     inside = (lengths >= 0) & (lengths <= longest)
     lengths = arguments.expect(name, lengths, inside, f"lengths from 0 to {longest}")
     # An int32 sum that wraps turns negative on the way.
@@ -159,8 +158,7 @@ _running_totals = jax.jit(offsets_of, static_argnums=1)
 
 
 def _padded_at_the_end(name: str, value: Any) -> Indices:
-    values = sharding.gathered(arguments.indices(name, value))
-    arguments.shape(name, values, tokens=None)
+    values = arguments.whole_indices(name, value, tokens=None)
     last = (values[:-1] >= 0) | (values[1:] < 0)
     return arguments.expect(name, values, last, "padding, which is negative, only at the end")
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxaclnn.core import compat
+from jaxaclnn.core import compat, sharding
 from jaxaclnn.core.reporting import report
 from jaxaclnn.errors import invalid, missing, require
 
@@ -126,6 +126,13 @@ def indices(name: str, value: Any) -> Indices:
         return result.astype(jnp.int32)
     saturated = jnp.clip(result, -INT32_MAX - 1 if result.dtype.kind == "i" else 0, INT32_MAX)
     return report(saturated.astype(jnp.int32), saturated == result, f"{name}: must fit int32")
+
+
+def whole_indices(name: str, value: Any, **axes: int | None) -> Indices:
+    """`indices` with these `axes`, of which each device of a mesh holds all."""
+    result = sharding.gathered(indices(name, value))
+    shape(name, result, **axes)
+    return result
 
 
 def expect(name: str, values: Indices, holds: Any, expected: str) -> Indices:

@@ -10,7 +10,7 @@ from jax import lax
 
 import jaxaclnn
 from jaxaclnn.attention import checks
-from jaxaclnn.core import arguments, sharding
+from jaxaclnn.core import arguments
 from jaxaclnn.core.arguments import ArrayInput
 from jaxaclnn.core.numerics import reduce_in_order
 from jaxaclnn.errors import require
@@ -57,8 +57,7 @@ def of_tokens(scores: jax.Array, tokens: jax.Array) -> jax.Array:
 
 def _checked(model: Model, adapters: Any, tokens: Any, cu_seqlens: Any) -> tuple[Any, ...]:
     adapters = checked(model, adapters)
-    tokens = sharding.gathered(arguments.indices("tokens", tokens))
-    arguments.shape("tokens", tokens, tokens=None)
+    tokens = arguments.whole_indices("tokens", tokens, tokens=None)
     require(len(tokens), "tokens", "none", "at least one")
     offsets = checks.offsets("cu_seqlens", cu_seqlens, len(tokens))
     is_padding = arguments.namespace(offsets).arange(len(tokens), dtype=jnp.int32) >= offsets[-1]

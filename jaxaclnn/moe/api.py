@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxaclnn.core import arguments, sharding
+from jaxaclnn.core import arguments
 from jaxaclnn.core.arguments import INT32_MAX, ArrayInput
 from jaxaclnn.core.export import names_symbolic_sizes
 from jaxaclnn.core.numerics import offsets_of
@@ -112,8 +112,7 @@ def grouped_matmul_finalize_routing(
     """
     x, weights, group_sizes, x_scale = checked_operands(x, weights, group_sizes, x_scale)
     num_rows = arguments.static_int("num_rows", num_rows, 0, INT32_MAX - 1)
-    index = sharding.gathered(arguments.indices("row_index", row_index))
-    arguments.shape("row_index", index, m=len(x))
+    index = arguments.whole_indices("row_index", row_index, m=len(x))
     combine = Combine(index, _row_factors("routing_weights", routing_weights, len(x)), num_rows)
     term = shared_term("shared", shared, shared_weight, shared_offset, (num_rows, weights.shape[2]))
     request = backends.request("grouped_matmul_finalize_routing", implementation)
@@ -240,8 +239,7 @@ def checked_operands(x: Any, weights: Any, group_sizes: Any, x_scale: Any) -> tu
         x = arguments.array("x", x)
     experts, k, _ = weights.shape
     arguments.shape("x", x, m=None, k=k)
-    sizes = sharding.gathered(arguments.indices("group_sizes", group_sizes))
-    arguments.shape("group_sizes", sizes, experts=experts)
+    sizes = arguments.whole_indices("group_sizes", group_sizes, experts=experts)
     if isinstance(sizes, np.ndarray):
         total = sizes.clip(0).sum(dtype=np.int64)
         require(total <= len(x), "group_sizes", f"{total} rows in all", f"at most x's {len(x)}")

@@ -190,7 +190,7 @@ def write_pages(
     checks.whole_sequences("rows", rows)
     offsets, paging = _paging(pages, len(rows), page_table, cu_seqlens_q, kv_lengths)
     # Not clipped: a row beyond the table must be dropped, and not land on an earlier token.
-    counts = sharding.gathered(arguments.indices("kv_lengths", kv_lengths))
+    counts = arguments.whole_indices("kv_lengths", kv_lengths, sequences=None)
     new = checks.lengths(offsets)
     expected = "lengths that include the new tokens"
     first = arguments.expect("kv_lengths", counts, counts >= new, expected) - new
@@ -276,11 +276,10 @@ def _paging(
     """The offsets, and lengths that are clipped to the table if they are traced."""
     require(rows <= MAX_ROWS, "cu_seqlens_q", f"{rows} tokens", f"at most {MAX_ROWS}")
     offsets = checks.offsets("cu_seqlens_q", cu_seqlens_q, rows)
-    table = sharding.gathered(arguments.indices("page_table", page_table))
-    arguments.shape("page_table", table, sequences=offsets.size - 1, most_pages=None)
+    sequences = offsets.size - 1
+    table = arguments.whole_indices("page_table", page_table, sequences=sequences, most_pages=None)
     require(table.size, "page_table", f"shape {table.shape}", "at least one sequence and page")
-    counts = sharding.gathered(arguments.indices("kv_lengths", kv_lengths))
-    arguments.shape("kv_lengths", counts, sequences=len(table))
+    counts = arguments.whole_indices("kv_lengths", kv_lengths, sequences=sequences)
     most = min(table.shape[1] * pages.shape[-3], MAX_ROWS)
     expected = f"lengths from 0 to {most}, which a row of page_table covers"
     counts = arguments.expect("kv_lengths", counts, (counts >= 0) & (counts <= most), expected)
