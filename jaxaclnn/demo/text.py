@@ -1,5 +1,6 @@
 """Text files, as paragraphs and as tokens."""
 
+import json
 import random
 import re
 from collections.abc import Iterable, Sequence
@@ -18,14 +19,16 @@ class Tokenizer(Protocol):
 
 
 def paragraphs(text: str) -> list[str]:
-    """The stripped pieces between blank lines."""
-    return [piece.strip() for piece in re.split(r"\n\s*\n", text) if piece.strip()]
+    """The stripped pieces between blank lines, whichever line endings the text has."""
+    pieces = re.split(r"\n\s*\n", re.sub(r"\r\n?", "\n", text))
+    return [piece.strip() for piece in pieces if piece.strip()]
 
 
 def read(path: Path) -> list[str]:
-    """The paragraphs of a file in UTF-8."""
+    """The paragraphs of a file in UTF-8 or UTF-16."""
     try:
-        found = paragraphs(path.read_text("utf-8-sig"))
+        data = path.read_bytes()
+        found = paragraphs(data.decode(json.detect_encoding(data)))
     except OSError as error:
         raise ModelError(
             f"cannot read {path} ({error.strerror}): give --text a text file"

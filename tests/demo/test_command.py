@@ -74,7 +74,6 @@ def assert_one_line(status, out, err, advice):
         (b"", "is empty"),
         (b"\xef\xbb\xbf \r\n\r\n", "is empty"),
         ("café".encode("latin-1"), "save it as UTF-8"),
-        ("cat".encode("utf-16"), "save it as UTF-8"),
         (b"cat\n\nmat", "nothing to predict"),
         (b"cat " * 65, "add blank lines"),
     ],

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.extended
 PLAIN = "One line,\n  and the next.\n\nCafé — two.\n"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("gap", ["\n\n", "\n\n\n\n", "  \n \t\n\xa0\n  "])
 def test_files_as_people_save_them(tmp_path, encoding, newline, gap):
