@@ -51,6 +51,7 @@ theme:
   name: material
   font: false
   features: [navigation.sections, content.code.copy]
+extra_css: [docs/site.css]
 markdown_extensions:
   - pymdownx.superfences
   - toc: { permalink: true, toc_depth: 3 }
@@ -64,8 +65,11 @@ plugins:
             heading_level: 3
             show_root_heading: true
             show_source: false
+            show_bases: false
             show_overloads: false
             separate_signature: true
+            line_length: 88
+            merge_init_into_class: true
             show_signature_annotations: true
             docstring_section_style: list
             docstring_options: { warn_missing_types: false, returns_multiple_items: false }
