@@ -95,7 +95,7 @@ def varlen_attention(
         local_window_size: (left, right), or one number for both: row i sees keys from
             i + d - left to i + d + right.
         key_ranges: (start, stop), both integers [Tq]: a row sees only keys start <= j < stop, on
-            top of the other masks. Neither may fall within a sequence.
+            top of the other masks. Neither may decrease within a sequence.
         align: "top_left" or "bottom_right". Required when `cu_seqlens_kv` is given together
             with `is_causal` or a window, since libraries disagree on the default.
         prefix_lengths: [B], with `is_causal`: these first keys are visible to every row.

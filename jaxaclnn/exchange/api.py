@@ -22,22 +22,36 @@ from jaxaclnn.exchange.transport import Route
 
 @serializable
 class ExpertBatch(NamedTuple):
-    """The rows that reached one FFN rank, sorted by expert, then attention rank, then token."""
+    """The rows that reached one FFN rank, sorted by expert, then attention rank, then token.
 
-    rows: Any  # [Y, ...] for each array that was sent; zeros past the last group
-    group_sizes: jax.Array  # int32 [experts on each FFN rank]
-    ranks: jax.Array  # int32 [Y]: where each row came from, or -1
-    slots: jax.Array  # int32 [Y]: token * K + choice there, or -1
-    dropped: jax.Array  # int32: this rank's own choices that named no expert, apart from -1
+    Attributes:
+        rows: [Y, ...] for each array that was sent, with zeros past the last group.
+        group_sizes: int32 [experts on each FFN rank].
+        ranks: int32 [Y], where each row came from, or -1.
+        slots: int32 [Y], its token * K + choice there, or -1.
+        dropped: an int32 count of this rank's own choices that named no expert, apart from -1.
+    """
+
+    rows: Any
+    group_sizes: jax.Array
+    ranks: jax.Array
+    slots: jax.Array
+    dropped: jax.Array
 
 
 @serializable
 class Window(NamedTuple):
-    """The rows that reached one attention rank, each in the slot that it was addressed to."""
+    """The rows that reached one attention rank, each in the slot that it was addressed to.
 
-    data: Any  # [*window_shape, ...] for each array that was sent
-    filled: jax.Array  # bool [*window_shape]
-    dropped: jax.Array  # int32: this rank's own rows that could not be delivered
+    Attributes:
+        data: [*window_shape, ...] for each array that was sent.
+        filled: bool [*window_shape].
+        dropped: an int32 count of this rank's own rows that could not be delivered.
+    """
+
+    data: Any
+    filled: jax.Array
+    dropped: jax.Array
 
 
 @names_symbolic_sizes

@@ -7,6 +7,7 @@ from typing import Any, Literal, Unpack, overload
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxaclnn.attention import backends, checks, vjp
 from jaxaclnn.attention.description import WindowSize, describe
@@ -125,8 +126,8 @@ def flax_attention(
     dropout_rng: jax.Array | None = None,
     dropout_rate: float = 0.0,
     deterministic: bool = False,
-    dtype: Any = None,
-    precision: Any = None,
+    dtype: DTypeLike | None = None,
+    precision: jax.lax.PrecisionLike = None,
     module: Any = None,
     is_causal: bool = False,
     *,

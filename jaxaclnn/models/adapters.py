@@ -12,10 +12,15 @@ from jaxaclnn.models.model import Layer, Model, Projection, layer_numbers
 
 
 class Adapter(NamedTuple):
-    """Adds `a @ b` to a module's matrix in each layer of a stack; e is 1 but for the experts."""
+    """Adds `a @ b` to a module's matrix in each layer of a stack.
 
-    a: jax.Array  # [layers, e, k, rank]
-    b: jax.Array  # [layers, e, rank, n]
+    Attributes:
+        a: [layers, e, k, rank], where e is 1 for all but the experts.
+        b: [layers, e, rank, n].
+    """
+
+    a: jax.Array
+    b: jax.Array
 
 
 # For each stack of each of the model's loops, by transformers' name of the module.

@@ -33,10 +33,15 @@ _HIGHEST_TEMPERATURE = 1e30  # any above it samples alike, and would overflow
 
 
 class Completion(NamedTuple):
-    """A prompt's new tokens, with the end token if one came."""
+    """What was generated for one prompt.
+
+    Attributes:
+        tokens: the new tokens, with the end token if one came.
+        log_probs: the model's own for each of them, whatever the temperature.
+    """
 
     tokens: list[int]
-    log_probs: list[float]  # the model's own, whatever the temperature
+    log_probs: list[float]
 
 
 def generate(

@@ -25,11 +25,17 @@ from jaxaclnn.moe.xla.tiles import default_tiles
 
 @serializable
 class Routing(NamedTuple):
-    """One row for each choice, sorted by expert and then by token; dropped choices come last."""
+    """One row for each choice, sorted by expert and then by token; dropped choices come last.
 
-    group_sizes: jax.Array  # int32 [e]: the rows of each expert
-    row_index: jax.Array  # int32 [tokens * k]: each row's token, or -1
-    routing_weights: jax.Array | None  # float32 [tokens * k]: each row's weight, or 0
+    Attributes:
+        group_sizes: int32 [e], the rows of each expert.
+        row_index: int32 [tokens * k], each row's token, or -1.
+        routing_weights: float32 [tokens * k], each row's weight, or 0.
+    """
+
+    group_sizes: jax.Array
+    row_index: jax.Array
+    routing_weights: jax.Array | None
 
 
 @names_symbolic_sizes

@@ -44,7 +44,7 @@ def mx_linear(
     x: ArrayInput,
     weight: ArrayInput,
     *,
-    grad_into: Any = None,
+    grad_into: jax.Ref | None = None,
     dtype: DTypeLike = jnp.float8_e4m3fn,
     gradient_dtype: DTypeLike = jnp.float8_e4m3fn,
     split: Split | None = None,
