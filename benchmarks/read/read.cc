@@ -1,6 +1,6 @@
 // The speed of memory: a plain loop that reads every input once, on XLA's threads.
 
-#include "ffi/cpu/threads.h"
+#include "ffi/cpu/queue.h"
 
 namespace jaxaclnn {
 
@@ -19,9 +19,9 @@ void Run(const Call& call) {
   }
   Queue<Piece> queue(call.pool, std::move(pieces), [](const Piece& piece) { return piece.bytes; });
   std::atomic<uint32_t> total{0};
-  RunTogether(call.pool, queue.threads(), [&] {
+  queue.Share([&](auto taker) {
     Words sum = {};
-    while (const Piece* piece = queue.Take()) {
+    while (const Piece* piece = taker.Take()) {
 #pragma GCC unroll 8
       for (int64_t i = 0; i < piece->bytes; i += kVectorBytes) sum += Load<Words>(piece->first + i);
     }

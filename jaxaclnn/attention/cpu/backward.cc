@@ -3,6 +3,7 @@
 
 #include "attention/cpu/chains.h"
 #include "attention/cpu/scores.h"
+#include "ffi/cpu/queue.h"
 
 namespace jaxaclnn {
 namespace {
@@ -81,8 +82,8 @@ class BackwardWorker {
         delta_(most_rows),
         slope_sums_(most_rows) {}
 
-  void Work(Queue<Link>& queue) {
-    for (const Link *link = queue.Take(), *next; link; link = next ? next : queue.Take()) {
+  void Work(Queue<Link>::Taker links) {
+    while (const Link* link = links.Take()) {
       Begin(*link);
       const Span blocks = link->blocks;
       for (int64_t number = blocks.start; number + 1 < blocks.stop; number++) {
@@ -91,7 +92,7 @@ class BackwardWorker {
         Visit(number);
       }
       FetchSums(blocks.stop - 1);
-      if ((next = queue.TakeEarly())) {
+      if (const Link* next = links.TakeEarly()) {
         for (const Array* array : {&problem_.query, &d_out_, &out_}) {
           prefetcher_.Add(problem_.RowsIn(*array, next->job));
         }
@@ -317,8 +318,8 @@ void Backward(const Problem& problem) {
   Queue<Link> queue(call.pool, std::move(links),
                     [&](const Link& link) { return 2.5 * problem.CyclesOf(link.job); });
   Progress progress(queue.size());
-  RunTogether(call.pool, queue.threads(),
-              [&] { BackwardWorker(problem, most_rows, most_keys, progress).Work(queue); });
+  queue.Share(
+      [&](auto taker) { BackwardWorker(problem, most_rows, most_keys, progress).Work(taker); });
 }
 
 }  // namespace jaxaclnn

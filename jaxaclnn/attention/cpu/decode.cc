@@ -7,6 +7,7 @@
 
 #include "attention/cpu/decode_tiles.h"
 #include "attention/cpu/scores.h"
+#include "ffi/cpu/queue.h"
 
 namespace jaxaclnn {
 namespace {
@@ -79,10 +80,9 @@ class DecodeWorker {
     staging_.Zero({0, kLanes});
   }
 
-  void Work(Queue<Chunk>& queue) {
-    for (const Chunk *chunk = queue.Take(), *next = nullptr; chunk;
-         chunk = next ? next : queue.Take()) {
-      Begin(*chunk, chunk == std::exchange(next, nullptr));
+  void Work(Queue<Chunk>::Taker chunks) {
+    while (const Chunk* chunk = chunks.Take()) {
+      Begin(*chunk, chunks.was_early());
       ForEachGroup(
           problem_.keys, [&] { problem_.values.Fetch(slots_, kLanes, key_heads_, prefetcher_); },
           [&](auto format, const KeyRows& rows, int64_t first,
@@ -99,7 +99,7 @@ class DecodeWorker {
       ForEachGroup(
           problem_.values,
           [&] {
-            if ((next = queue.TakeEarly())) FetchStart(*next);
+            if (const Chunk* next = chunks.TakeEarly()) FetchStart(*next);
           },
           [&](auto format, const KeyRows& rows, int64_t first,
               int64_t head) JAXACLNN_INLINE_LAMBDA {
@@ -305,7 +305,7 @@ void Decode(const Problem& problem) {
            (problem.depth + problem.width);
   });
   const Partials partials(problem, keys.size() * problem.heads);
-  RunTogether(pool, queue.threads(), [&] { DecodeWorker(problem, partials).Work(queue); });
+  queue.Share([&](auto taker) { DecodeWorker(problem, partials).Work(taker); });
 }
 
 }  // namespace jaxaclnn

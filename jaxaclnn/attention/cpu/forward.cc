@@ -2,6 +2,7 @@
 
 #include "attention/cpu/blocks.h"
 #include "attention/cpu/scores.h"
+#include "ffi/cpu/queue.h"
 
 namespace jaxaclnn {
 namespace {
@@ -29,8 +30,8 @@ class ForwardWorker {
         row_max_(most_rows),
         row_sum_(most_rows) {}
 
-  void Work(Queue<Job>& queue) {
-    for (const Job *job = queue.Take(), *next; job; job = next ? next : queue.Take()) {
+  void Work(Queue<Job>::Taker jobs) {
+    while (const Job* job = jobs.Take()) {
       Begin(*job);
       const Span blocks = BlocksOf(job->keys, kMostKeys);
       for (int64_t number = blocks.start; number + 1 < blocks.stop; number++) {
@@ -39,7 +40,7 @@ class ForwardWorker {
         Attend(number);
       }
       prefetcher_.Clear();
-      if ((next = queue.TakeEarly())) {
+      if (const Job* next = jobs.TakeEarly()) {
         prefetcher_.Add(problem_.RowsIn(problem_.query, *next));
         FetchBlock(problem_, *next, next->keys.start / kMostKeys, kMostKeys, prefetcher_);
       }
@@ -225,7 +226,7 @@ void Forward(const Problem& problem) {
   int64_t most_rows = RoundUp(std::min(share, kForwardRows), kStrip);
   Queue<Job> queue(call.pool, problem.Jobs(most_rows, CeilDiv(call.pool.threads, 2)),
                    [&](const Job& job) { return problem.CyclesOf(job); });
-  RunTogether(call.pool, queue.threads(), [&] { ForwardWorker(problem, most_rows).Work(queue); });
+  queue.Share([&](auto taker) { ForwardWorker(problem, most_rows).Work(taker); });
 }
 
 }  // namespace jaxaclnn

@@ -34,39 +34,6 @@ inline int64_t ThreadsFor(const ThreadPool& pool, int64_t items, double cycles) 
   return std::max(std::min(most, cycles / kLeastShare), 1.0);
 }
 
-// Hands out a list's items, in order. Whoever waits for an earlier item thus waits for one that a
-// running thread has.
-template <class Item>
-class Queue {
- public:
-  template <class Cycles>
-  Queue(const ThreadPool& pool, std::vector<Item> items, Cycles cycles_of)
-      : items_(std::move(items)) {
-    double cycles = 0;
-    for (const Item& item : items_) cycles += cycles_of(item);
-    threads_ = ThreadsFor(pool, size(), cycles);
-    for (int64_t i = 0; pool.loads && i < size(); i++)
-      *std::min_element(pool.loads, pool.loads + threads_) += cycles_of(items_[i]);
-  }
-
-  int64_t size() const { return items_.size(); }
-  int64_t threads() const { return threads_; }
-
-  // Null when none is left.
-  const Item* Take() {
-    int64_t number = taken_++;
-    return number < size() ? &items_[number] : nullptr;
-  }
-
-  // For a thread that is still busy, and wants to fetch ahead. Null if another might go idle.
-  const Item* TakeEarly() { return taken_ + 2 * (threads_ - 1) < size() ? Take() : nullptr; }
-
- private:
-  std::vector<Item> items_;
-  int64_t threads_;
-  std::atomic<int64_t> taken_{0};
-};
-
 // The threads that run one call's `work`.
 struct Team {
   void Work() {

@@ -5,6 +5,7 @@
 #include <map>
 #include <mutex>
 
+#include "ffi/cpu/queue.h"
 #include "moe/cpu/problem.h"
 
 namespace jaxaclnn {
@@ -88,13 +89,13 @@ void RunJobs(const Problem& problem, Plan plan) {
   Queue<Job> queue(problem.call.pool, std::move(plan.jobs),
                    [](const Job& job) { return job.cycles; });
   Results results(problem, plan);
-  RunTogether(problem.call.pool, queue.threads(), [&] {
+  queue.Share([&](Queue<Job>::Taker jobs) {
     Worker worker(problem, plan);
     const Buffer<float> sums(plan.most_sums);
     Prefetcher prefetcher;
-    for (const Job *job = queue.Take(), *next = nullptr; job; job = next ? next : queue.Take()) {
+    while (const Job* job = jobs.Take()) {
       const Products products = {sums.data(), PitchFor(RoundUp(job->columns.size(), plan.stripe))};
-      if (job != next) {  // nothing has asked for its start, and memory is fastest in order
+      if (!jobs.was_early()) {  // nothing has asked for its start, and memory is fastest in order
         prefetcher.Clear();
         worker.Fetch(*job, worker.SlabFrom(*job, 0), prefetcher);
         prefetcher.Fetch(prefetcher.lines());
@@ -104,7 +105,7 @@ void RunJobs(const Problem& problem, Plan plan) {
         prefetcher.Clear();
         if (!following.empty()) {
           worker.Fetch(*job, following, prefetcher);
-        } else if ((next = queue.TakeEarly())) {
+        } else if (const Job* next = jobs.TakeEarly()) {
           worker.Fetch(*next, worker.SlabFrom(*next, 0), prefetcher);
         }
         worker.Step(*job, slab, products, prefetcher);

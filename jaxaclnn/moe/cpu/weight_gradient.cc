@@ -1,6 +1,7 @@
 // Each expert's rows of x, transposed, times those of the result's gradient.
 
 #include "ffi/cpu/factors.h"
+#include "ffi/cpu/queue.h"
 #include "moe/cpu/problem.h"
 
 namespace jaxaclnn {
@@ -40,7 +41,7 @@ std::vector<Block> BlocksOf(const Problem& problem) {
   return blocks;
 }
 
-void Work(const Problem& problem, Queue<Block>& queue) {
+void Work(const Problem& problem, Queue<Block>::Taker blocks) {
   const Array &x = problem.x, &d_rows = problem.call.array("d_rows");
   const bool paired = PairsFor(x.type) && PairsFor(d_rows.type);
   const Matrix left(kSlab, PitchFor(kHeight), paired), right(kSlab, PitchFor(kWidth), paired);
@@ -50,9 +51,8 @@ void Work(const Problem& problem, Queue<Block>& queue) {
     prefetcher.Add(RegionOf(x, 0, block.SlabFrom(top), block.rows));
     prefetcher.Add(RegionOf(d_rows, 0, block.SlabFrom(top), block.columns));
   };
-  for (const Block *block = queue.Take(), *next; block; block = next ? next : queue.Take()) {
+  while (const Block* block = blocks.Take()) {
     const auto [first, terms, rows, columns] = *block;
-    next = nullptr;
     if (terms.empty()) sums.Zero({0, rows.size()});
     for (Span slab = block->SlabFrom(terms.start); !slab.empty();
          slab = block->SlabFrom(slab.stop)) {
@@ -62,7 +62,7 @@ void Work(const Problem& problem, Queue<Block>& queue) {
       if (slab.stop < terms.stop) {
         fetch(*block, slab.stop);
       } else {
-        if ((next = queue.TakeEarly())) fetch(*next, next->terms.start);
+        if (const Block* next = blocks.TakeEarly()) fetch(*next, next->terms.start);
         prefetcher.Add(RegionOf(problem.out, first, rows, columns));
       }
       prefetcher.SpreadOver(StepsOf(rows.size(), columns.size(), slab.size(), paired));
@@ -83,7 +83,7 @@ void WeightGradient(const Problem& problem) {
   Queue<Block> queue(problem.call.pool, BlocksOf(problem), [](const Block& block) {
     return (1 + 0.5 * block.terms.size() / kLanes) * block.rows.size() * block.columns.size();
   });
-  RunTogether(problem.call.pool, queue.threads(), [&] { Work(problem, queue); });
+  queue.Share([&](auto taker) { Work(problem, taker); });
 }
 
 }  // namespace jaxaclnn

@@ -3,6 +3,7 @@
 // too; extremes.py sees to the others.
 
 #include "ffi/cpu/factors.h"
+#include "ffi/cpu/queue.h"
 
 namespace jaxaclnn {
 namespace {
@@ -90,9 +91,9 @@ class SlabProduct {
       pieces.push_back({top, std::min(top + kHeight, slab.stop)});
     Queue<Span> queue(pool_, std::move(pieces),
                       [&](Span rows) { return 6.0 * rows.size() * (m_ + n_) / kLanes; });
-    RunTogether(pool_, queue.threads(), [&] {
+    queue.Share([&](auto taker) {
       const Matrix scratch(2, PitchFor(std::max(m_, n_)));
-      while (const Span* rows = queue.Take()) {
+      while (const Span* rows = taker.Take()) {
         lhs_.Decode(slab.start, *rows, scratch);
         rhs_.Decode(slab.start, *rows, scratch);
       }
@@ -104,10 +105,10 @@ class SlabProduct {
     Queue<Job> queue(pool_, Jobs(), [&](const Job& job) {
       return 0.5 * depth * job.rows.size() * job.columns.size() / kLanes;
     });
-    RunTogether(pool_, queue.threads(), [&] {
+    queue.Share([&](auto taker) {
       const Matrix sums(kLeftPanel, kRightPanel);
       Prefetcher prefetcher;
-      while (const Job* job = queue.Take()) {
+      while (const Job* job = taker.Take()) {
         for (int64_t top = job->rows.start; top < job->rows.stop; top += kLeftPanel) {
           for (int64_t left = job->columns.start; left < job->columns.stop; left += kRightPanel) {
             const Span rows = {top, std::min(top + kLeftPanel, m_)},
