@@ -3,6 +3,7 @@
 
 #include "attention/cpu/chains.h"
 #include "attention/cpu/scores.h"
+#include "ffi/cpu/outputs.h"
 #include "ffi/cpu/queue.h"
 
 namespace jaxaclnn {

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "attention/cpu/blocks.h"
+#include "ffi/cpu/threads.h"
 
 namespace jaxaclnn {
 

@@ -2,6 +2,7 @@
 
 #include "attention/cpu/blocks.h"
 #include "attention/cpu/scores.h"
+#include "ffi/cpu/outputs.h"
 #include "ffi/cpu/queue.h"
 
 namespace jaxaclnn {

@@ -3,7 +3,8 @@
 #pragma once
 
 #include "ffi/cpu/floats.h"
-#include "ffi/cpu/memory.h"
+#include "ffi/cpu/prefetch.h"
+#include "ffi/cpu/scratch.h"
 
 namespace jaxaclnn {
 

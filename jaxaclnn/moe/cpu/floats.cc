@@ -2,7 +2,7 @@
 // the first cache.
 
 #include "moe/cpu/float_sources.h"
-#include "moe/cpu/results.h"
+#include "moe/cpu/jobs.h"
 
 namespace jaxaclnn {
 namespace {

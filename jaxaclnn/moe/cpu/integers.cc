@@ -2,8 +2,8 @@
 
 #include "moe/cpu/byte_streams.h"
 #include "moe/cpu/byte_sweeps.h"
+#include "moe/cpu/jobs.h"
 #include "moe/cpu/packed.h"
-#include "moe/cpu/results.h"
 
 namespace jaxaclnn {
 namespace {

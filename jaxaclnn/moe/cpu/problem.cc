@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "ffi/cpu/outputs.h"
+
 namespace jaxaclnn {
 
 Problem::Problem(const Call& call)

@@ -3,6 +3,7 @@
 // too; extremes.py sees to the others.
 
 #include "ffi/cpu/factors.h"
+#include "ffi/cpu/outputs.h"
 #include "ffi/cpu/queue.h"
 
 namespace jaxaclnn {
