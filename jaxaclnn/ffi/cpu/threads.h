@@ -86,28 +86,38 @@ inline void Help(Crew& crew) {
   }
 }
 
+// Gives `team` a place among the crew's, or -1 if all are taken.
+inline int TakePlace(Crew& crew, Team& team) {
+  for (int place = 0; place < Crew::kMostTeams; place++) {
+    Team* none = nullptr;
+    if (crew.teams[place].compare_exchange_strong(none, &team)) return place;
+  }
+  return -1;
+}
+
+// Schedules as many helpers as the crew lacks once `more` are wanted.
+inline void CallHelpers(const ThreadPool& pool, int32_t more) {
+  Crew& crew = *pool.crew;
+  const int64_t wanted = std::min<int64_t>(crew.wanted += more, pool.threads);
+  for (int64_t missing = wanted - crew.helpers; missing > 0; missing--) {
+    pool.schedule([&crew] { Help(crew); });
+    crew.helpers++;
+  }
+}
+
 // Runs `work` on the caller, and on up to `threads - 1` others if they start before it is done.
 // Nobody waits for a thread to start, so a busy pool costs time but cannot deadlock.
 inline void RunTogether(const ThreadPool& pool, int64_t threads,
                         const std::function<void()>& work) {
   Team team{work};
   Crew& crew = *pool.crew;
-  int place = threads > 1 ? 0 : Crew::kMostTeams;
-  for (Team* none = nullptr; place < Crew::kMostTeams; place++, none = nullptr) {
-    if (crew.teams[place].compare_exchange_strong(none, &team)) break;
-  }
-  if (place == Crew::kMostTeams) {
+  const int place = threads > 1 ? TakePlace(crew, team) : -1;
+  if (place < 0) {
     team.Work();
   } else {
     const int32_t helpers = threads - 1;
     crew.seats[place] = helpers;
-    team.Attempt([&] {
-      const int64_t wanted = std::min<int64_t>(crew.wanted += helpers, pool.threads);
-      for (int64_t missing = wanted - crew.helpers; missing > 0; missing--) {
-        pool.schedule([&crew] { Help(crew); });
-        crew.helpers++;
-      }
-    });
+    team.Attempt([&] { CallHelpers(pool, helpers); });
     team.Work();
     const int32_t joined = helpers - std::max(crew.seats[place].exchange(0), 0);
     crew.wanted -= helpers;
