@@ -90,11 +90,7 @@ struct Dots {
             for (int h = 0; h < kHeads; h++) {
               const Floats query = Load(queries[h] + byte / 4 * kVectors + v * kLanes);
               Floats& sum = sums[h * kKeys + k];
-              if constexpr (kPaired) {
-                sum = DotPairs(query, key, sum);
-              } else {
-                sum = MultiplyAdd(query, key, sum);
-              }
+              sum = AddProduct<kPaired>(query, key, sum);
             }
           }
         }

@@ -134,8 +134,9 @@ class ForwardWorker {
   // The same, to the bit, where the logits are just the scaled products. It stores only its result.
   Floats WeighPlainly(int64_t vector, int64_t left, int64_t first_key, Floats& row_max) {
     const Span keys = stairs_[vector];
-    float *const first = weights_[keys.start - first_key] + left, *const end =
-                                                                      first + keys.size() * kStrip;
+    const int64_t top = keys.start - first_key;
+    float* const first = weights_[top] + left;
+    const float* const end = first + keys.size() * kStrip;
     const Floats scale = Splat(scoring_.scale);
     Floats tops[2] = {row_max, row_max}, sum = {};
     for (const float* two = first; two < end; two += 2 * kStrip) {
@@ -143,8 +144,7 @@ class ForwardWorker {
       tops[1] = Max(Load(two + kStrip) * scale, tops[1]);
     }
     const Floats shift = ShiftFor(row_max = Max(tops[0], tops[1]));
-    float* pairs =
-        weights_.is_paired() ? weights_.PairsDown(keys.start - first_key) + left : nullptr;
+    float* pairs = weights_.is_paired() ? weights_.PairsDown(top, left) : nullptr;
     for (float* two = first; two < end; two += 2 * kStrip) {
       const Floats above = Exp(Load(two) * scale - shift),
                    below = Exp(Load(two + kStrip) * scale - shift);

@@ -40,10 +40,6 @@ JAXACLNN_INLINE Bytes LookUpBytes(Bytes table, Bytes x) {
   return (Bytes)_mm256_shuffle_epi8((__m256i)table, (__m256i)x);
 }
 
-constexpr bool kDotsPairs = false;
-Floats DotPairs(Floats a, Floats b, Floats sums);
-Shorts NarrowBfloat16(Floats a, Floats b);
-
 constexpr bool kNarrowSums = true;
 constexpr int kByteZero = 127;
 

@@ -47,10 +47,6 @@ JAXACLNN_INLINE Floats DotPairs(Floats a, Floats b, Floats sums) {
 JAXACLNN_INLINE Shorts NarrowBfloat16(Floats a, Floats b) {
   return (Shorts)_mm512_cvtne2ps_pbh(b, a);
 }
-#else
-constexpr bool kDotsPairs = false;
-Floats DotPairs(Floats a, Floats b, Floats sums);
-Shorts NarrowBfloat16(Floats a, Floats b);
 #endif
 
 constexpr bool kNarrowSums = false;

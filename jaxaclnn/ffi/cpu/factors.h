@@ -24,16 +24,21 @@ inline void ReadBlock(const Array& array, int64_t first, Span rows, Span columns
   }
 }
 
+// Whether the columns are whole vectors of the pairs that `target` holds.
+inline bool GoesStraight(const Array& array, Span columns, const Matrix& target) {
+  return target.is_paired() && array.type == Type::kBfloat16 && columns.size() % (2 * kLanes) == 0;
+}
+
 // For `Matrix::Along`.
 inline void ReadAlong(const Array& array, int64_t first, Span rows, Span columns,
                       const Matrix& target) {
-  if (!target.is_paired() || array.type != Type::kBfloat16 || columns.size() % (2 * kLanes)) {
+  if (!GoesStraight(array, columns, target)) {
     ReadBlock(array, first, rows, columns, target);
     return target.ReadyAlong({0, rows.size()}, {0, columns.size()});
   }
   const Region source = RegionOf(array, first, rows, columns);
   for (int64_t row = 0; row < source.rows; row++) {
-    float* pairs = target.PairsAlong(row);
+    float* pairs = target.PairsAlong(row, 0);
     for (int64_t i = 0; i < source.bytes; i += kVectorBytes)
       Store(pairs + i / 4, Load(source.first + row * source.pitch + i));
   }
@@ -42,14 +47,14 @@ inline void ReadAlong(const Array& array, int64_t first, Span rows, Span columns
 // For `Matrix::Down`.
 inline void ReadDown(const Array& array, int64_t first, Span rows, Span columns,
                      const Matrix& target) {
-  if (!target.is_paired() || array.type != Type::kBfloat16 || columns.size() % (2 * kLanes)) {
+  if (!GoesStraight(array, columns, target)) {
     ReadBlock(array, first, rows, columns, target);
     return target.ReadyDown({0, rows.size()}, {0, columns.size()});
   }
   const Region source = RegionOf(array, first, rows, columns);
   for (int64_t row = 0; row < source.rows; row += 2) {
     const char* upper = source.first + row * source.pitch;
-    float* pairs = target.PairsDown(row);
+    float* pairs = target.PairsDown(row, 0);
     for (int64_t i = 0; i < source.bytes; i += kVectorBytes, pairs += 2 * kLanes) {
       const Shorts above = Load<Shorts>(upper + i);
       const Shorts below =
@@ -67,7 +72,7 @@ inline bool TryToReadTurned(const Array& array, int64_t first, Span rows, Span c
   const Region source = RegionOf(array, first, rows, columns);
   const Type type = target.is_paired() ? Type::kBfloat16 : Type::kFloat32;
   if (array.type != type || source.rows % kLanes || source.bytes % kVectorBytes) return false;
-  float* words = target.is_paired() ? target.PairsDown(0) : target[0];
+  float* words = target.is_paired() ? target.PairsDown(0, 0) : target[0];
   for (int64_t row = 0; row < source.rows; row += kLanes) {
     TransposeRows(source.first + row * source.pitch, source.pitch, source.bytes / 4, words + row,
                   target.pitch());

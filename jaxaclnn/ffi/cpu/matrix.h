@@ -45,20 +45,20 @@ class Matrix {
   // As a left factor whose depth runs along the rows, from this corner on.
   Factor Along(int64_t row, int64_t column) const {
     if (!is_paired()) return {(*this)[row] + column, pitch_, 1, false};
-    return {&pairs_along_[(row * pitch_ + column) / 2], pitch_ / 2, 1, true};
+    return {PairsAlong(row, column), pitch_ / 2, 1, true};
   }
 
   // As either factor, with the depth running down the columns.
   Factor Down(int64_t row, int64_t column) const {
     if (!is_paired()) return {(*this)[row] + column, 1, pitch_, false};
-    return {&pairs_down_[row / 2 * pitch_ + column], 1, pitch_, true};
+    return {PairsDown(row, column), 1, pitch_, true};
   }
 
   void ReadyAlong(Span rows, Span columns) const {
     if (!is_paired()) return;
     const int64_t pitch = pitch_, count = columns.size();
     const float* source = (*this)[rows.start] + columns.start;
-    float* target = &pairs_along_[(rows.start * pitch + columns.start) / 2];
+    float* target = PairsAlong(rows.start, columns.start);
     for (int64_t row = rows.start; row < rows.stop; row++, source += pitch, target += pitch / 2) {
       for (int64_t i = 0; i < count; i += kLanes) {
         Store(target + i / 2, RoundToBfloat16(Load(source + i)));
@@ -70,7 +70,7 @@ class Matrix {
     if (!is_paired()) return;
     const int64_t pitch = pitch_, count = columns.size();
     const float* source = (*this)[rows.start] + columns.start;
-    float* target = &pairs_down_[rows.start / 2 * pitch + columns.start];
+    float* target = PairsDown(rows.start, columns.start);
     for (int64_t row = rows.start; row < rows.stop;
          row += 2, source += 2 * pitch, target += pitch) {
       for (int64_t i = 0; i < count; i += kLanes) {
@@ -80,9 +80,13 @@ class Matrix {
     }
   }
 
-  // For filling a paired one straight from bfloat16.
-  float* PairsAlong(int64_t row) const { return &pairs_along_[row * pitch_ / 2]; }
-  float* PairsDown(int64_t row) const { return &pairs_down_[row / 2 * pitch_]; }
+  // Where a paired one keeps an entry. Filling those needs no making ready.
+  float* PairsAlong(int64_t row, int64_t column) const {
+    return &pairs_along_[(row * pitch_ + column) / 2];
+  }
+  float* PairsDown(int64_t row, int64_t column) const {
+    return &pairs_down_[row / 2 * pitch_ + column];
+  }
 
  private:
   int64_t pitch_;
@@ -90,19 +94,20 @@ class Matrix {
   Buffer<float> values_, pairs_along_, pairs_down_;
 };
 
+// Adds each lane's product: of two floats, or of two pairs of bfloat16.
+template <bool kPaired>
+JAXACLNN_INLINE Floats AddProduct(Floats a, Floats b, Floats sums) {
+  if constexpr (kPaired) return DotPairs(a, b, sums);
+  return MultiplyAdd(a, b, sums);
+}
+
 // Adds the word at `left`, in every lane, times each of `columns`.
 template <bool kPaired, int kVectors>
 JAXACLNN_INLINE void AddProducts(const float* left, const Floats (&columns)[kVectors],
                                  Floats (&sums)[kVectors]) {
   const Floats row = (Floats)(Load<uint32_t>(left) + Words{});  // a pair's bits are no float
   JAXACLNN_UNROLL
-  for (int v = 0; v < kVectors; v++) {
-    if constexpr (kPaired) {
-      sums[v] = DotPairs(row, columns[v], sums[v]);
-    } else {
-      sums[v] = MultiplyAdd(row, columns[v], sums[v]);
-    }
-  }
+  for (int v = 0; v < kVectors; v++) sums[v] = AddProduct<kPaired>(row, columns[v], sums[v]);
 }
 
 // The height of the next tile when `left` rows remain. The last two share evenly.

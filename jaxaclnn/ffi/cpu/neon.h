@@ -38,10 +38,6 @@ JAXACLNN_INLINE Bytes LookUpBytes(Bytes table, Bytes x) {
   return (Bytes)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)x);
 }
 
-constexpr bool kDotsPairs = false;
-Floats DotPairs(Floats a, Floats b, Floats sums);
-Shorts NarrowBfloat16(Floats a, Floats b);
-
 constexpr bool kNarrowSums = false;
 constexpr int kByteZero = -1;  // the weights are signed
 

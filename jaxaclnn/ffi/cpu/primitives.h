@@ -1,4 +1,4 @@
-// All that differs by processor. Each of the three files defines:
+// All that differs by processor. Each of the three files defines these, the pairs only with BF16:
 //
 //   kSums, kTileVectors   how many vectors of sums a tile keeps in registers, and its most columns
 //   MultiplyAdd           a * b + c, rounded once
@@ -23,4 +23,15 @@
 #include "ffi/cpu/avx2.h"
 #else
 #include "ffi/cpu/neon.h"
+#endif
+
+#ifndef JAXACLNN_BF16
+namespace jaxaclnn {
+
+// Declared only, for the branches that `kDotsPairs` discards.
+constexpr bool kDotsPairs = false;
+Floats DotPairs(Floats a, Floats b, Floats sums);
+Shorts NarrowBfloat16(Floats a, Floats b);
+
+}  // namespace jaxaclnn
 #endif
