@@ -51,15 +51,6 @@ bool IsReadInPairs(const Pool& pool) {
   return IsReadInPlace(pool) && pool.array.type == Type::kBfloat16;
 }
 
-// NaN is passed over.
-template <int kBit = 1>
-JAXACLNN_INLINE float Largest(Floats x) {
-  if constexpr (kBit == 1) x = Max(x, Splat(-kInfinity));
-  x = Max(Shuffle<Mirror<kBit>>(x, x), x);
-  if constexpr (2 * kBit < kLanes) return Largest<2 * kBit>(x);
-  return x[0];
-}
-
 class DecodeWorker {
  public:
   DecodeWorker(const Problem& problem, const Partials& partials)
@@ -193,8 +184,7 @@ class DecodeWorker {
   // As `Scoring`, with keys along the lanes.
   void Softmax(int64_t head) {
     float* weights = weights_[head];
-    Ints lanes;
-    for (int lane = 0; lane < kLanes; lane++) lanes[lane] = lane;
+    const Ints lanes = (Ints)LaneNumbers();
     Floats top = Splat(-kInfinity), sum = {};
     for (int32_t first = 0, count = keys_.size(); first < count; first += kLanes) {
       Floats dots = Load(weights + first);
@@ -209,7 +199,7 @@ class DecodeWorker {
       top = Max(logits, top);
       Store(weights + first, logits);
     }
-    const float row_max = Largest(top);
+    const float row_max = Fold(top, [](Floats a, Floats b) { return Max(a, b); })[0];
     const Floats shift = ShiftFor(Splat(row_max));
     for (int64_t first = 0; first < keys_.size(); first += kLanes) {
       const Floats terms = Exp(Load(weights + first) - shift);
@@ -241,8 +231,7 @@ class DecodeWorker {
         }
       }
       for (int64_t i = 0; i < width; i += kLanes) {
-        if (Any((Ints)(Load(total + i) - Load(total + i))))
-          row_sum = kNan;  // a value was not finite
+        if (Any(NotFinite(Load(total + i)))) row_sum = kNan;  // a value was not finite
       }
       if (IsReadInPairs(problem_.values)) Reorder<ZipAll>(total, width);
       const int64_t slot = token_ * heads + head;

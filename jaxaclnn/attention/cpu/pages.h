@@ -62,13 +62,9 @@ class Pool {
 
  private:
   bool ReadFloat8(int64_t first, float* target) const {
-    Ints not_finite = {};
-    ForEachVector<8>(array.address(first), size, [&](int64_t i, const char* bytes) {
-      const Floats x = mantissa_bits_ == 3 ? ReadE4m3(bytes) : ReadE5m2(bytes);
-      Store(target + i, x);
-      not_finite |= (Ints)(x - x);
+    return ReadVectors<8>(array.address(first), size, target, [&](const char* bytes) {
+      return mantissa_bits_ == 3 ? ReadE4m3(bytes) : ReadE5m2(bytes);
     });
-    return !Any(not_finite);
   }
 
   bool Scale(float scale, float* row) const {
@@ -76,7 +72,7 @@ class Pool {
     for (int64_t i = 0; i < size; i += kLanes) {
       const Floats x = Load(row + i) * scale;
       Store(row + i, x);
-      not_finite |= (Ints)(x - x);
+      not_finite |= NotFinite(x);
     }
     return !Any(not_finite);
   }

@@ -85,18 +85,24 @@ JAXACLNN_INLINE void ForEachVector(const char* source, int64_t count, Read read)
   }
 }
 
+// Stores `read(address)` for each vector of `count` entries. Says if all are finite.
+template <int kBits, class Read>
+JAXACLNN_INLINE bool ReadVectors(const char* source, int64_t count, float* target, Read read) {
+  Ints not_finite = {};
+  ForEachVector<kBits>(source, count, [&](int64_t i, const char* place) JAXACLNN_INLINE_LAMBDA {
+    const Floats x = read(place);
+    Store(target + i, x);
+    not_finite |= NotFinite(x);
+  });
+  return !Any(not_finite);
+}
+
 // Reads `count` elements from `first` on, then zeros up to a whole vector. Says if all are finite.
 JAXACLNN_INLINE bool ReadRow(const Array& array, int64_t first, int64_t count, float* target) {
   return WithFormat(array.type, [&](auto format) JAXACLNN_INLINE_LAMBDA {
-    const char* source = array.as<char>() + first * format.kBytes;
-    Ints not_finite = {};
-    ForEachVector<8 * decltype(format)::kBytes>(
-        source, count, [&](int64_t i, const char* place) JAXACLNN_INLINE_LAMBDA {
-          const Floats x = format.Read(place);
-          Store(target + i, x);
-          not_finite |= (Ints)(x - x);
-        });
-    return !Any(not_finite);
+    return ReadVectors<8 * decltype(format)::kBytes>(
+        array.as<char>() + first * format.kBytes, count, target,
+        [&](const char* place) JAXACLNN_INLINE_LAMBDA { return format.Read(place); });
   });
 }
 

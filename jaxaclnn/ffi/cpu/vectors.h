@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <functional>
 #include <utility>
 
 #define JAXACLNN_INLINE inline __attribute__((always_inline))
@@ -51,6 +52,9 @@ constexpr Vector Count(std::index_sequence<kLane...>) {
 }
 
 constexpr Words LaneNumbers() { return Count<Words>(std::make_index_sequence<kLanes>{}); }
+
+// Zero in just the lanes that are finite.
+JAXACLNN_INLINE Ints NotFinite(Floats x) { return (Ints)(x - x); }
 
 // A comparison gives such a `mask`.
 JAXACLNN_INLINE Floats ZeroUnless(Ints mask, Floats x) { return (Floats)((Ints)x & mask); }
@@ -105,11 +109,11 @@ struct Exchange {
   }
 };
 
-// Gives each lane the sum of those that lie a multiple of `kBit` from it.
-template <int kBit = 1, class Vector>
-JAXACLNN_INLINE Vector Fold(Vector x) {
-  x += Shuffle<Mirror<kBit>>(x, x);
-  if constexpr (2 * kBit < sizeof x / sizeof x[0]) return Fold<2 * kBit>(x);
+// Gives each lane the sum of those that lie a multiple of `kBit` from it, or another `join`.
+template <int kBit = 1, class Vector, class Join = std::plus<>>
+JAXACLNN_INLINE Vector Fold(Vector x, Join join = {}) {
+  x = join(Shuffle<Mirror<kBit>>(x, x), x);
+  if constexpr (2 * kBit < sizeof x / sizeof x[0]) return Fold<2 * kBit>(x, join);
   return x;
 }
 

@@ -117,10 +117,7 @@ struct Packed {
   // As `ReadRow`.
   void ReadScales(int64_t first, int64_t count, float* target) const {
     if (scale.type != Type::kByte) return void(ReadRow(scale, first, count, target));
-    WithScaleCodes([&](auto read) {
-      ForEachVector<8>(scale.address(first), count,
-                       [&](int64_t i, const char* codes) { Store(target + i, read(codes)); });
-    });
+    WithScaleCodes([&](auto read) { ReadVectors<8>(scale.address(first), count, target, read); });
   }
 
   // On a job's finished sums.

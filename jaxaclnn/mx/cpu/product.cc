@@ -46,8 +46,8 @@ class Operand {
   template <Floats (*kRead)(const void*)>
   void DecodeWith(int64_t top, Span rows, const Matrix& scratch) const {
     float *const factors = scratch[0], *const above = scratch[1];
-    ForEachVector<8>(scales_.address(rows.start / kBlock * width_), width_,
-                     [=](int64_t i, const char* codes) { Store(factors + i, ReadE8m0(codes)); });
+    ReadVectors<8>(scales_.address(rows.start / kBlock * width_), width_, factors,
+                   [](const char* codes) { return ReadE8m0(codes); });
     for (int64_t row = rows.start; row < rows.stop; row++) {
       const int64_t step = (row - top) / kRowsAStep * kPanel;
       auto decode = [&](auto put) JAXACLNN_INLINE_LAMBDA {
