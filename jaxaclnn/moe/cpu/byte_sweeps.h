@@ -24,7 +24,7 @@ template <bool kSplits, bool kE2m1, int kRows, int kSteps, bool kStarts>
 void Sweep(const SlabProduct& slab, int64_t first, Prefetcher& prefetcher, int64_t spare_fetches) {
   constexpr int kVectors = 4 << kSplits;
   const int64_t pitch = slab.pitch, panels = slab.panels, sums_pitch = slab.sums_pitch;
-  const Bytes flip = kE2m1 ? Bytes{} : Bytes{} + slab.encoding.flip;
+  const Bytes flip = Bytes{} + slab.encoding.flip;
   const bool adds = slab.adds, finishes = first + kSteps == slab.steps && slab.finished;
   Ints fours[kRows][kSteps], starts[kRows];
   JAXACLNN_UNROLL
@@ -44,17 +44,14 @@ void Sweep(const SlabProduct& slab, int64_t first, Prefetcher& prefetcher, int64
       Bytes quarters[kSteps][4];
       JAXACLNN_UNROLL
       for (int step = 0; step < kSteps; step++)
-        MakePart<false, false>(lines + 4 * step * pitch + part * kVectorBytes, pitch, flip,
-                               quarters[step]);
+        Interleave<kE2m1>(lines + 4 * step * pitch + part * kVectorBytes, pitch, flip,
+                          quarters[step]);
       JAXACLNN_UNROLL
       for (int v = 0; v < kVectors; v++) {
         Bytes columns[kSteps];
         JAXACLNN_UNROLL
-        for (int step = 0; step < kSteps; step++) {
-          Bytes planes[2] = {quarters[step][v >> kSplits]};
-          if constexpr (kSplits) SplitNibbles(planes[0], planes);
-          columns[step] = kE2m1 ? EncodeE2m1(planes[v & kSplits]) : planes[v & kSplits];
-        }
+        for (int step = 0; step < kSteps; step++)
+          columns[step] = VectorOf<kSplits, kE2m1>(quarters[step], v);
         JAXACLNN_UNROLL
         for (int r = 0; r < kRows; r++) {
           int32_t* place = sums + r * kPanelSums + (kVectors * part + v) * kLanes;

@@ -6,7 +6,7 @@
 
 namespace jaxaclnn {
 
-constexpr int kByteTileRows = 6, kByteTileVectors = kSums / kByteTileRows;
+constexpr int kByteTileRows = 6;
 // After a run a tile's sums leave their registers, which narrow ones must before they overflow.
 constexpr int kRunSteps = kNarrowSums ? 16 : kSlabSteps, kRunDepth = 4 * kRunSteps;
 constexpr int kPanelSums = 2 * kLineBytes;  // room for those of one row
@@ -63,8 +63,9 @@ struct Scaling {
   bool is_first;  // of the scale groups, so the products hold nothing yet
 };
 
-template <Form kForm, int kRows, int kVectors = kByteTileVectors>
+template <Form kForm, int kRows>
 struct ByteTile {
+  static constexpr int kVectors = kSums / kByteTileRows;
   static constexpr int kInPanel = (kForm == Form::kBytes ? 1 : 2) * kPlaneVectors / kVectors;
   static constexpr int kStride = StepVectors(kForm);
 
@@ -72,8 +73,8 @@ struct ByteTile {
       : x(rows),
         weights(panel + run * kRunSteps * kStride + number * (kStride / kInPanel)),
         first(run * kRunSteps) {
-    asm volatile(""
-                 : "+r"(x));  // or the compiler loads all of x once for all tiles, only to spill it
+    // Otherwise the compiler loads all of x once for all tiles, only to spill it.
+    asm volatile("" : "+r"(x));
     JAXACLNN_UNROLL
     for (int r = 0; r < kRows; r++) {
       JAXACLNN_UNROLL
@@ -220,9 +221,10 @@ void MultiplySlab(const SlabProduct& slab, Prefetcher& prefetcher) {
   const int64_t tiles = ByteTile<kForm, 1>::kInPanel * CeilDiv(slab.steps, kRunSteps) *
                         CeilDiv(slab.rows, kByteTileRows);
   const int64_t fetches = CeilDiv(4 * slab.steps + 8 + 3 * slab.rows / (slab.panels + 1), tiles);
+  const auto make_panel =
+      slab.encoding.is_e2m1 ? MakePanel<true, true> : MakePanel<kForm == Form::kNibbles>;
   for (int64_t number = 0; number < slab.panels; number++) {
-    (slab.encoding.is_e2m1 ? MakePanel<true, true> : MakePanel<kForm == Form::kNibbles>)(slab,
-                                                                                         number);
+    make_panel(slab, number);
     int32_t* sums = slab.sums + number * slab.sums_pitch;
     Scaling scaling;
     if (slab.scaling_of) slab.scaling_of(number, scaling);
@@ -237,8 +239,8 @@ void MultiplySlab(const SlabProduct& slab, Prefetcher& prefetcher) {
 
 inline void MultiplyBytes(const SlabProduct& slab, Prefetcher& prefetcher) {
   constexpr Form kWhole = kNarrowSums ? Form::kNibbles : Form::kBytes;
-  (slab.encoding.planes == 2 ? MultiplySlab<Form::kNibbles> : MultiplySlab<kWhole>)(slab,
-                                                                                    prefetcher);
+  if (slab.encoding.planes == 2) return MultiplySlab<Form::kNibbles>(slab, prefetcher);
+  MultiplySlab<kWhole>(slab, prefetcher);
 }
 
 }  // namespace jaxaclnn

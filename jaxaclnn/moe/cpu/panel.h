@@ -40,8 +40,13 @@ struct Encoding {
   uint8_t flip;
 };
 
-// Four rows as four vectors, each with a quarter of every 16 columns.
-JAXACLNN_INLINE void Interleave(const Bytes (&rows)[4], Bytes (&quarters)[4]) {
+// A vector's width of a step's four rows, as four vectors with a quarter of every 16 columns each.
+template <bool kE2m1>
+JAXACLNN_INLINE void Interleave(const char* lines, int64_t pitch, Bytes flip,
+                                Bytes (&quarters)[4]) {
+  Bytes rows[4];
+  JAXACLNN_UNROLL
+  for (int i = 0; i < 4; i++) rows[i] = Load<Bytes>(lines + i * pitch) ^ (kE2m1 ? Bytes{} : flip);
   const Shorts pairs[2][2] = {{(Shorts)Shuffle<Zip<16, 0>>(rows[0], rows[1]),
                                (Shorts)Shuffle<Zip<16, 0>>(rows[2], rows[3])},
                               {(Shorts)Shuffle<Zip<16, 1>>(rows[0], rows[1]),
@@ -74,33 +79,26 @@ JAXACLNN_INLINE void TouchStep(uintptr_t lines, int64_t pitch) {
   for (int i = 0; i < 4; i++) __builtin_prefetch(reinterpret_cast<const void*>(lines + i * pitch));
 }
 
-// Makes a vector's width of one step from four `rows`. If `kSplits`, each of the four vectors is
-// followed by its other plane.
+// The `v`-th of the vectors that `quarters` give. If `kSplits`, each gives its two planes in turn.
 template <bool kSplits, bool kE2m1>
-JAXACLNN_INLINE void MakePart(const char* rows, int64_t pitch, Bytes flip, Bytes* part) {
-  Bytes four[4], quarters[4];
-  JAXACLNN_UNROLL
-  for (int i = 0; i < 4; i++) four[i] = Load<Bytes>(rows + i * pitch) ^ (kE2m1 ? Bytes{} : flip);
-  Interleave(four, quarters);
-  JAXACLNN_UNROLL
-  for (int i = 0; i < 4; i++) {
-    if constexpr (kSplits) {
-      Bytes planes[2];
-      SplitNibbles(quarters[i], planes);
-      JAXACLNN_UNROLL
-      for (int p = 0; p < 2; p++) part[2 * i + p] = kE2m1 ? EncodeE2m1(planes[p]) : planes[p];
-    } else {
-      part[i] = quarters[i];
-    }
-  }
+JAXACLNN_INLINE Bytes VectorOf(const Bytes (&quarters)[4], int v) {
+  if constexpr (!kSplits) return quarters[v];
+  Bytes planes[2];
+  SplitNibbles(quarters[v / 2], planes);
+  return kE2m1 ? EncodeE2m1(planes[v % 2]) : planes[v % 2];
 }
 
 template <bool kSplits, bool kE2m1 = false>
 JAXACLNN_INLINE void MakeStep(const char* lines, int64_t pitch, Bytes flip, Bytes* step) {
+  constexpr int kVectors = 4 << kSplits;
   JAXACLNN_UNROLL
-  for (int part = 0; part < kLineBytes / kVectorBytes; part++)
-    MakePart<kSplits, kE2m1>(lines + part * kVectorBytes, pitch, flip,
-                             step + (4 << kSplits) * part);
+  for (int part = 0; part < kLineBytes / kVectorBytes; part++) {
+    Bytes quarters[4];
+    Interleave<kE2m1>(lines + part * kVectorBytes, pitch, flip, quarters);
+    JAXACLNN_UNROLL
+    for (int v = 0; v < kVectors; v++)
+      step[kVectors * part + v] = VectorOf<kSplits, kE2m1>(quarters, v);
+  }
 }
 
 using FourFloats = float __attribute__((vector_size(16)));
