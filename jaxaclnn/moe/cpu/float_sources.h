@@ -35,8 +35,9 @@ class FloatSource {
   }
 
   void Multiply(const Job& job, int64_t row, Stream stream, Prefetcher& prefetcher) const {
-    stream.weights = Corner(job.expert, row, job.columns.start);
-    stream.pitch = Pitch();
+    const Region lines = RegionOf(weights_, First(job.expert), {row, row + 1}, job.columns);
+    stream.weights = lines.first;
+    stream.pitch = lines.pitch;
     if (stream.x.paired)
       return StreamAs<Reader<Format<Type::kBfloat16>>, kDotsPairs>(stream, prefetcher);
     WithFormat(weights_.type,
@@ -59,10 +60,6 @@ class FloatSource {
   };
 
   int64_t First(int64_t expert) const { return expert * weights_.shape[1] * weights_.shape[2]; }
-  int64_t Pitch() const { return weights_.shape[2] * weights_.element_bytes(); }
-  const char* Corner(int64_t expert, int64_t row, int64_t column) const {
-    return weights_.address(First(expert) + column) + row * Pitch();
-  }
 
   const Array& weights_;
 };

@@ -25,8 +25,33 @@ Problem::Problem(const Call& call)
   }
 }
 
-Plan Problem::Cut(const Appetite& appetite) const {
+// Cuts each expert's rows, to about `wanted_rows` at most. A chunk is a job without columns yet.
+static std::vector<Job> ChunksOf(const Problem& problem, const Appetite& appetite,
+                                 int64_t wanted_rows) {
   constexpr int64_t kMostRows = 192, kRowStep = 6;
+  // Cutting rows makes more jobs read the same weights, which matters less if those are narrow.
+  const int64_t least_rows = std::clamp(problem.columns / 8, kRowStep, 4 * kRowStep);
+  const int64_t most_rows = std::clamp(wanted_rows, least_rows, kMostRows);
+  std::vector<Job> chunks;
+  chunks.reserve(problem.experts.size());
+  for (int64_t expert = 0; expert < int64_t(problem.experts.size()); expert++) {
+    const Span own = problem.experts[expert];
+    const int64_t height = EvenSize(own.size(), most_rows, kRowStep);
+    for (int64_t top = own.start; top < own.stop; top += height) {
+      const Span rows = {top, std::min(top + height, own.stop)};
+      const double a_weight = appetite.cycles_a_weight + rows.size() * appetite.cycles_a_product;
+      chunks.push_back({problem.first_expert + expert,
+                        rows,
+                        {},
+                        int64_t(chunks.size()),
+                        rows.size() <= appetite.most_streamed_rows,
+                        a_weight * problem.depth * problem.columns});
+    }
+  }
+  return chunks;
+}
+
+Plan Problem::Cut(const Appetite& appetite) const {
   constexpr int64_t kJobsAThread = 4;  // so that threads end together
   const int64_t wanted_jobs = kJobsAThread * call.pool.threads;
   Plan plan;
@@ -34,28 +59,9 @@ Plan Problem::Cut(const Appetite& appetite) const {
       std::max<int64_t>(std::min<int64_t>(columns / wanted_jobs, 256) / appetite.column_step, 1) *
       appetite.column_step;
   const int64_t stripes = CeilDiv(columns, plan.stripe);
-  // Cutting rows makes more jobs read the same weights, which matters less if those are narrow.
-  const int64_t least_rows = std::clamp(columns / 8, kRowStep, 4 * kRowStep);
-  const int64_t most_rows = std::clamp(live_rows * stripes / wanted_jobs, least_rows, kMostRows);
-
-  std::vector<Job> chunks;
-  chunks.reserve(experts.size());
+  const std::vector<Job> chunks = ChunksOf(*this, appetite, live_rows * stripes / wanted_jobs);
   double cycles = 0;
-  for (int64_t expert = 0; expert < int64_t(experts.size()); expert++) {
-    const Span own = experts[expert];
-    const int64_t height = EvenSize(own.size(), most_rows, kRowStep);
-    for (int64_t top = own.start; top < own.stop; top += height) {
-      const Span rows = {top, std::min(top + height, own.stop)};
-      const double a_weight = appetite.cycles_a_weight + rows.size() * appetite.cycles_a_product;
-      chunks.push_back({first_expert + expert,
-                        rows,
-                        {},
-                        int64_t(chunks.size()),
-                        rows.size() <= appetite.most_streamed_rows,
-                        a_weight * depth * columns});
-      cycles += chunks.back().cycles;
-    }
-  }
+  for (const Job& chunk : chunks) cycles += chunk.cycles;
 
   const int64_t threads = ThreadsFor(call.pool, chunks.size() * stripes, cycles);
   plan.jobs.reserve(chunks.size() + threads);
