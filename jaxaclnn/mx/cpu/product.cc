@@ -109,27 +109,7 @@ class SlabProduct {
     queue.Share([&](auto taker) {
       const Matrix sums(kLeftPanel, kRightPanel);
       Prefetcher prefetcher;
-      while (const Job* job = taker.Take()) {
-        for (int64_t top = job->rows.start; top < job->rows.stop; top += kLeftPanel) {
-          for (int64_t left = job->columns.start; left < job->columns.stop; left += kRightPanel) {
-            const Span rows = {top, std::min(top + kLeftPanel, m_)},
-                       columns = {left, std::min(left + kRightPanel, n_)};
-            prefetcher.Clear();
-            prefetcher.Add(RegionOf(total_, 0, rows, columns));
-            const int64_t panels = CeilDiv(job->columns.size(), kRightPanel);
-            if (rows.stop < job->rows.stop)
-              prefetcher.Add(
-                  lhs_.PartAt(rows.stop, (left - job->columns.start) / kRightPanel, panels));
-            if (top == job->rows.start && columns.stop < job->columns.stop)
-              prefetcher.Add(rhs_.PartAt(columns.stop, 0, 1));
-            prefetcher.SpreadOver(StepsOf(rows.size(), columns.size(), depth, kDotsPairs));
-            Multiply({lhs_.PanelAt(top), rhs_.PanelAt(left), rows.size(), columns.size(), depth,
-                      Mode::kStore, sums[0], sums.pitch()},
-                     prefetcher);
-            Write(rows, columns, sums, mode);
-          }
-        }
-      }
+      while (const Job* job = taker.Take()) MultiplyJob(*job, depth, mode, sums, prefetcher);
     });
   }
 
@@ -149,6 +129,34 @@ class SlabProduct {
         jobs.push_back({{top, std::min(top + height, m_)}, {left, std::min(left + kWidth, n_)}});
     }
     return jobs;
+  }
+
+  void MultiplyJob(const Job& job, int64_t depth, Mode mode, const Matrix& sums,
+                   Prefetcher& prefetcher) const {
+    for (int64_t top = job.rows.start; top < job.rows.stop; top += kLeftPanel) {
+      const Span rows = {top, std::min(top + kLeftPanel, m_)};
+      for (int64_t left = job.columns.start; left < job.columns.stop; left += kRightPanel) {
+        const Span columns = {left, std::min(left + kRightPanel, n_)};
+        FetchDuring(job, rows, columns, prefetcher);
+        prefetcher.SpreadOver(StepsOf(rows.size(), columns.size(), depth, kDotsPairs));
+        Multiply({lhs_.PanelAt(top), rhs_.PanelAt(left), rows.size(), columns.size(), depth,
+                  Mode::kStore, sums[0], sums.pitch()},
+                 prefetcher);
+        Write(rows, columns, sums, mode);
+      }
+    }
+  }
+
+  // For the product of two panels: its part of the total, a share of the next panel of lhs, and
+  // the next of rhs unless the job has read that already.
+  void FetchDuring(const Job& job, Span rows, Span columns, Prefetcher& prefetcher) const {
+    const int64_t number = (columns.start - job.columns.start) / kRightPanel;
+    const int64_t panels = CeilDiv(job.columns.size(), kRightPanel);
+    prefetcher.Clear();
+    prefetcher.Add(RegionOf(total_, 0, rows, columns));
+    if (rows.stop < job.rows.stop) prefetcher.Add(lhs_.PartAt(rows.stop, number, panels));
+    if (rows.start == job.rows.start && columns.stop < job.columns.stop)
+      prefetcher.Add(rhs_.PartAt(columns.stop, 0, 1));
   }
 
   void Write(Span rows, Span columns, const Matrix& sums, Mode mode) const {
