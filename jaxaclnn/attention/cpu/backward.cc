@@ -150,7 +150,7 @@ class BackwardWorker {
 
   void FetchSums(int64_t number) {
     prefetcher_.Clear();
-    const bool is_first = number < link_->first_before, is_last = number >= link_->last_from;
+    const bool is_first = link_->IsFirstAt(number), is_last = link_->IsLastAt(number);
     for (const KeyGradient* gradient : {&d_key_, &d_value_}) {
       const Array& array = is_first && is_last ? gradient->out : gradient->sums;
       prefetcher_.Add(problem_.KeysIn(array, link_->job, KeysOfBlock(number)));
@@ -160,7 +160,7 @@ class BackwardWorker {
   void Visit(int64_t number) {
     const Span block = {number * kBackwardKeys, (number + 1) * kBackwardKeys},
                keys = KeysOfBlock(number);
-    const bool is_first = number < link_->first_before, is_last = number >= link_->last_from;
+    const bool is_first = link_->IsFirstAt(number), is_last = link_->IsLastAt(number);
     const bool is_seen = stairs_.Find(rows_, scoring_.mask, {0, rows_.vectors}, block);
     const bool adds = is_seen || is_first || is_last;
     if (adds) d_key_.block.Zero({0, keys.size()}), d_value_.block.Zero({0, keys.size()});

@@ -12,6 +12,9 @@
 namespace jaxaclnn {
 
 struct Link {
+  bool IsFirstAt(int64_t block) const { return block < first_before; }
+  bool IsLastAt(int64_t block) const { return block >= last_from; }
+
   Job job;
   int64_t number;                   // in the queue
   int64_t before = -1;              // the number of the job before it
@@ -49,7 +52,7 @@ class Progress {
   // Runs `add` when it is the turn of `link` at `block`.
   template <class Add>
   void AtBlock(const Link& link, int64_t block, Add add) {
-    if (block >= link.first_before) WaitUntil([&] { return next_block_[link.before] > block; });
+    if (!link.IsFirstAt(block)) WaitUntil([&] { return next_block_[link.before] > block; });
     add();
     next_block_[link.number].store(block + 1, std::memory_order_release);
   }

@@ -17,6 +17,18 @@ constexpr int64_t kMostChunkKeys = 256;
 // Short chunks are shared out more evenly, and long ones leave less to merge.
 int64_t ChunkKeys(int64_t seen) { return seen <= 1024 ? 64 : seen <= 2048 ? 128 : kMostChunkKeys; }
 
+// Appends the chunks of the keys that a token has `seen`, and returns their numbers. A token that
+// sees nothing gets one too, which writes its result.
+Span CutIntoChunks(Span seen, std::vector<Span>& keys) {
+  const int64_t size = ChunkKeys(seen.size()), first = keys.size();
+  int64_t start = seen.start;
+  do {
+    keys.push_back({start, std::max(std::min(RoundUp(start + 1, size), seen.stop), start)});
+    start = keys.back().stop;
+  } while (start < seen.stop);
+  return {first, int64_t(keys.size())};
+}
+
 // Some key heads of one token.
 struct Target {
   const Sequence* sequence = nullptr;
@@ -74,29 +86,9 @@ class DecodeWorker {
   void Work(Queue<Chunk>::Taker chunks) {
     while (const Chunk* chunk = chunks.Take()) {
       Begin(*chunk, chunks.was_early());
-      ForEachGroup(
-          problem_.keys, [&] { problem_.values.Fetch(slots_, kLanes, key_heads_, prefetcher_); },
-          [&](auto format, const KeyRows& rows, int64_t first,
-              int64_t head) JAXACLNN_INLINE_LAMBDA {
-            const HeadRows from = {queries_[head], queries_.pitch()};
-            const HeadRows to = {weights_[head] + first, weights_.pitch()};
-            if constexpr (kDotsPairs && std::is_same_v<decltype(format), Format<Type::kBfloat16>>) {
-              if (takes_pairs_)
-                return ForGroup<Dots<kDotsPairs>>(format, problem_.group, rows, from, to);
-            }
-            ForGroup<Dots<false>>(format, problem_.group, rows, from, to);
-          });
+      MultiplyKeys();
       for (int64_t head = heads().start; head < heads().stop; head++) Softmax(head);
-      ForEachGroup(
-          problem_.values,
-          [&] {
-            if (const Chunk* next = chunks.TakeEarly()) FetchStart(*next);
-          },
-          [&](auto format, const KeyRows& rows, int64_t first,
-              int64_t head) JAXACLNN_INLINE_LAMBDA {
-            ForGroup<Mix>(format, problem_.group, rows, {weights_[head] + first, weights_.pitch()},
-                          {partials_.sums[first_row_ + head], partials_.sums.pitch()});
-          });
+      MixValues(chunks);
       if (++chunk->target->finished == chunk->target->chunks.size()) Merge(*chunk->target);
     }
   }
@@ -141,6 +133,32 @@ class DecodeWorker {
         if (IsReadInPairs(problem_.keys)) Reorder<Unzip>(queries_[head], depth);
       }
     }
+  }
+
+  void MultiplyKeys() {
+    auto fetch_values = [&] { problem_.values.Fetch(slots_, kLanes, key_heads_, prefetcher_); };
+    auto multiply = [&](auto format, const KeyRows& rows, int64_t first,
+                        int64_t head) JAXACLNN_INLINE_LAMBDA {
+      const HeadRows from = {queries_[head], queries_.pitch()};
+      const HeadRows to = {weights_[head] + first, weights_.pitch()};
+      if constexpr (kDotsPairs && std::is_same_v<decltype(format), Format<Type::kBfloat16>>) {
+        if (takes_pairs_) return ForGroup<Dots<kDotsPairs>>(format, problem_.group, rows, from, to);
+      }
+      ForGroup<Dots<false>>(format, problem_.group, rows, from, to);
+    };
+    ForEachGroup(problem_.keys, fetch_values, multiply);
+  }
+
+  void MixValues(Queue<Chunk>::Taker& chunks) {
+    auto fetch_next = [&] {
+      if (const Chunk* next = chunks.TakeEarly()) FetchStart(*next);
+    };
+    auto mix = [&](auto format, const KeyRows& rows, int64_t first,
+                   int64_t head) JAXACLNN_INLINE_LAMBDA {
+      ForGroup<Mix>(format, problem_.group, rows, {weights_[head] + first, weights_.pitch()},
+                    {partials_.sums[first_row_ + head], partials_.sums.pitch()});
+    };
+    ForEachGroup(problem_.values, fetch_next, mix);
   }
 
   // Calls `body(format, rows, first key, first head)` for `kLanes` rows of `pool` and one key head
@@ -262,16 +280,8 @@ void Decode(const Problem& problem) {
   if (problem.decoding.empty()) return;
   std::vector<Span> keys, chunks_of_tokens;
   keys.reserve(16 * problem.decoding.size());
-  for (const Sequence& sequence : problem.decoding) {
-    const Span seen = problem.KeysOf(sequence, 0);
-    const int64_t size = ChunkKeys(seen.size()), first = keys.size();
-    int64_t start = seen.start;
-    do {  // a token that sees nothing gets a chunk too, which writes its result
-      keys.push_back({start, std::max(std::min(RoundUp(start + 1, size), seen.stop), start)});
-      start = keys.back().stop;
-    } while (start < seen.stop);
-    chunks_of_tokens.push_back({first, int64_t(keys.size())});
-  }
+  for (const Sequence& sequence : problem.decoding)
+    chunks_of_tokens.push_back(CutIntoChunks(problem.KeysOf(sequence, 0), keys));
 
   const ThreadPool& pool = problem.call.pool;
   const int64_t key_heads = problem.key_heads;

@@ -45,6 +45,13 @@ Problem::Problem(const Call& call)
   });
 }
 
+Span Problem::KeysOfRows(const Sequence& sequence, Span rows) const {
+  if (rows.empty()) return {};
+  // Ranges never move backwards.
+  return {KeysOf(sequence, rows.start / group).start,
+          KeysOf(sequence, (rows.stop - 1) / group).stop};
+}
+
 Region Problem::RowsIn(const Array& array, const Job& job) const {
   int64_t size = array.shape[2], bytes = size * array.element_bytes();
   int64_t first = job.rows.start / group, slot = (job.sequence->first_query + first) * heads;
@@ -66,11 +73,8 @@ std::vector<Job> Problem::Jobs(int64_t most_rows, int64_t threads) const {
       // A sequence with keys alone gets one job too, since they have a gradient.
       for (int64_t first = std::max<int64_t>(total - 1, 0) / size * size; first >= 0;
            first -= size) {
-        Span rows = {first, std::min(first + size, total)}, keys;
-        if (!rows.empty()) {  // ranges never move backwards
-          keys = {KeysOf(sequence, first / group).start,
-                  KeysOf(sequence, (rows.stop - 1) / group).stop};
-        }
+        const Span rows = {first, std::min(first + size, total)};
+        const Span keys = KeysOfRows(sequence, rows);
         for (int64_t head = first_head; head < std::min(first_head + threads, key_heads); head++) {
           jobs.push_back({&sequence, head, rows, keys});
         }

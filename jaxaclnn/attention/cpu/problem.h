@@ -40,6 +40,8 @@ struct Problem {
     return {inside(start), inside(stop)};
   }
 
+  Span KeysOfRows(const Sequence& sequence, Span rows) const;
+
   // The place of a key along the first axis of the keys and the values, or -1 on a bad page.
   int64_t Slot(const Sequence& sequence, int64_t key) const {
     return pages ? pages.Slot(sequence.number, key) : sequence.first_key + key;
