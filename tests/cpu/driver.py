@@ -1,7 +1,9 @@
 """Builds an operator's kernels into a plain program, driver.cc, and sends calls to it."""
 
+import contextlib
 import subprocess
 import tempfile
+import threading
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +13,7 @@ from jaxaclnn.ffi import build
 from jaxaclnn.ffi.cpu.variants import VARIANTS, supported
 
 HERE = Path(__file__).parent
+TIMEOUT = 300  # seconds, for each call
 TYPES = {"float16": 3, "bfloat16": 4, "float32": 5, "int32": 2, "uint32": 2}  # as in call.h
 TYPES |= dict.fromkeys(
     ["bool", "int8", "uint8", "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu"], 1
@@ -75,10 +78,13 @@ class Driver:
         for key, x in inputs.items():
             message += _describe(key, x) + b"<" + x.tobytes()
         message += b"".join(_describe(key, x) + b">" for key, x in outputs.items())
-        self.process.stdin.write(message)
-        self.process.stdin.flush()
-        replies = [self.process.stdout.read(x.size * x.dtype.itemsize) for x in outputs.values()]
-        if self.process.stdout.read(1) != b"k":
+        with self._killed_if_late(self.process) as process:
+            with contextlib.suppress(BrokenPipeError):  # `close` says why it ended
+                process.stdin.write(message)
+                process.stdin.flush()
+            replies = [process.stdout.read(x.size * x.dtype.itemsize) for x in outputs.values()]
+            has_answered = process.stdout.read(1) == b"k"
+        if not has_answered:
             self.close()
         return {
             key: np.frombuffer(reply, x.dtype).reshape(x.shape)
@@ -89,11 +95,27 @@ class Driver:
         if self.process is None:
             return
         process, self.process = self.process, None
-        process.communicate()
+        with self._killed_if_late(process):
+            process.communicate()
         with self.errors:
             self.errors.seek(0)
             report = self.errors.read().decode(errors="replace")
         assert not report and process.returncode == 0, f"status {process.returncode}: {report}"
+
+    @contextlib.contextmanager
+    def _killed_if_late(self, process):
+        """Pipes have no timeout of their own, but a read or a write ends with the program."""
+
+        def kill():
+            self.errors.write(f"killed after {TIMEOUT} s".encode())
+            process.kill()
+
+        timer = threading.Timer(TIMEOUT, kill)
+        timer.start()
+        try:
+            yield process
+        finally:
+            timer.cancel()
 
 
 def _words(*words):
