@@ -19,7 +19,7 @@ void Run(const Call& call) {
   }
   Queue<Piece> queue(call.pool, std::move(pieces), [](const Piece& piece) { return piece.bytes; });
   std::atomic<uint32_t> total{0};
-  queue.Share([&](auto taker) {
+  queue.Share([&](auto& taker) {
     Words sum = {};
     while (const Piece* piece = taker.Take()) {
 #pragma GCC unroll 8

@@ -83,7 +83,7 @@ class BackwardWorker {
         delta_(most_rows),
         slope_sums_(most_rows) {}
 
-  void Work(Queue<Link>::Taker links) {
+  void Work(Queue<Link>::Taker& links) {
     while (const Link* link = links.Take()) {
       Begin(*link);
       const Span blocks = link->blocks;
@@ -320,7 +320,7 @@ void Backward(const Problem& problem) {
                     [&](const Link& link) { return 2.5 * problem.CyclesOf(link.job); });
   Progress progress(queue.size());
   queue.Share(
-      [&](auto taker) { BackwardWorker(problem, most_rows, most_keys, progress).Work(taker); });
+      [&](auto& taker) { BackwardWorker(problem, most_rows, most_keys, progress).Work(taker); });
 }
 
 }  // namespace jaxaclnn

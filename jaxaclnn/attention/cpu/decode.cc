@@ -83,7 +83,7 @@ class DecodeWorker {
     staging_.Zero({0, kLanes});
   }
 
-  void Work(Queue<Chunk>::Taker chunks) {
+  void Work(Queue<Chunk>::Taker& chunks) {
     while (const Chunk* chunk = chunks.Take()) {
       Begin(*chunk, chunks.was_early());
       MultiplyKeys();
@@ -304,7 +304,7 @@ void Decode(const Problem& problem) {
            (problem.depth + problem.width);
   });
   const Partials partials(problem, keys.size() * problem.heads);
-  queue.Share([&](auto taker) { DecodeWorker(problem, partials).Work(taker); });
+  queue.Share([&](auto& taker) { DecodeWorker(problem, partials).Work(taker); });
 }
 
 }  // namespace jaxaclnn

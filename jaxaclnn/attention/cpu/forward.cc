@@ -31,7 +31,7 @@ class ForwardWorker {
         row_max_(most_rows),
         row_sum_(most_rows) {}
 
-  void Work(Queue<Job>::Taker jobs) {
+  void Work(Queue<Job>::Taker& jobs) {
     while (const Job* job = jobs.Take()) {
       Begin(*job);
       const Span blocks = BlocksOf(job->keys, kMostKeys);
@@ -227,7 +227,7 @@ void Forward(const Problem& problem) {
   int64_t most_rows = RoundUp(std::min(share, kForwardRows), kStrip);
   Queue<Job> queue(call.pool, problem.Jobs(most_rows, CeilDiv(call.pool.threads, 2)),
                    [&](const Job& job) { return problem.CyclesOf(job); });
-  queue.Share([&](auto taker) { ForwardWorker(problem, most_rows).Work(taker); });
+  queue.Share([&](auto& taker) { ForwardWorker(problem, most_rows).Work(taker); });
 }
 
 }  // namespace jaxaclnn

@@ -14,6 +14,7 @@ class Queue {
   class Taker {
    public:
     explicit Taker(Queue& queue) : queue_(queue) {}
+    Taker(const Taker&) = delete;
 
     // The item that was taken early, or else the queue's next. Null when none is left.
     const Item* Take() {
@@ -48,7 +49,10 @@ class Queue {
   // Runs `work(taker)` on as many threads as the items are worth.
   template <class Work>
   void Share(Work work) {
-    RunTogether(pool_, threads_, [&] { work(Taker(*this)); });
+    RunTogether(pool_, threads_, [&] {
+      Taker taker(*this);
+      work(taker);
+    });
   }
 
  private:

@@ -13,7 +13,7 @@ void RunJobs(const Problem& problem, Plan plan) {
   Queue<Job> queue(problem.call.pool, std::move(plan.jobs),
                    [](const Job& job) { return job.cycles; });
   Results results(problem, plan);
-  queue.Share([&](Queue<Job>::Taker jobs) {
+  queue.Share([&](Queue<Job>::Taker& jobs) {
     Worker worker(problem, plan);
     const Buffer<float> sums(plan.most_sums);
     Prefetcher prefetcher;

@@ -41,7 +41,7 @@ std::vector<Block> BlocksOf(const Problem& problem) {
   return blocks;
 }
 
-void Work(const Problem& problem, Queue<Block>::Taker blocks) {
+void Work(const Problem& problem, Queue<Block>::Taker& blocks) {
   const Array &x = problem.x, &d_rows = problem.call.array("d_rows");
   const bool paired = PairsFor(x.type) && PairsFor(d_rows.type);
   const Matrix left(kSlab, PitchFor(kHeight), paired), right(kSlab, PitchFor(kWidth), paired);
@@ -83,7 +83,7 @@ void WeightGradient(const Problem& problem) {
   Queue<Block> queue(problem.call.pool, BlocksOf(problem), [](const Block& block) {
     return (1 + 0.5 * block.terms.size() / kLanes) * block.rows.size() * block.columns.size();
   });
-  queue.Share([&](auto taker) { Work(problem, taker); });
+  queue.Share([&](auto& taker) { Work(problem, taker); });
 }
 
 }  // namespace jaxaclnn

@@ -92,7 +92,7 @@ class SlabProduct {
       pieces.push_back({top, std::min(top + kHeight, slab.stop)});
     Queue<Span> queue(pool_, std::move(pieces),
                       [&](Span rows) { return 6.0 * rows.size() * (m_ + n_) / kLanes; });
-    queue.Share([&](auto taker) {
+    queue.Share([&](auto& taker) {
       const Matrix scratch(2, PitchFor(std::max(m_, n_)));
       while (const Span* rows = taker.Take()) {
         lhs_.Decode(slab.start, *rows, scratch);
@@ -106,7 +106,7 @@ class SlabProduct {
     Queue<Job> queue(pool_, Jobs(), [&](const Job& job) {
       return 0.5 * depth * job.rows.size() * job.columns.size() / kLanes;
     });
-    queue.Share([&](auto taker) {
+    queue.Share([&](auto& taker) {
       const Matrix sums(kLeftPanel, kRightPanel);
       Prefetcher prefetcher;
       while (const Job* job = taker.Take()) MultiplyJob(*job, depth, mode, sums, prefetcher);
