@@ -159,7 +159,9 @@ class SlabProduct {
       prefetcher.Add(rhs_.PartAt(columns.stop, 0, 1));
   }
 
-  void Write(Span rows, Span columns, const Matrix& sums, Mode mode) const {
+  // Inlined, its loop would find no register for its bound.
+  __attribute__((noinline)) void Write(Span rows, Span columns, const Matrix& sums,
+                                       Mode mode) const {
     for (int64_t row = rows.start, count = columns.size(); row < rows.stop; row++) {
       const float* __restrict own = sums[row - rows.start];
       float* __restrict target = total_.as<float>() + row * n_ + columns.start;
