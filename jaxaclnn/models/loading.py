@@ -17,7 +17,7 @@ from jaxaclnn.models import checkpoint, matching, matrices, memory, stacks
 from jaxaclnn.models.checkpoint import Checkpoint
 from jaxaclnn.models.matrices import Module, Unread
 from jaxaclnn.models.model import Layer, Model, Projection
-from jaxaclnn.models.tensors import Stored
+from jaxaclnn.models.tensors import STRIP, Stored
 from jaxaclnn.moe.checkpoints.layouts import transposed
 
 _CACHE_LINE = 64  # bytes
@@ -80,6 +80,13 @@ def _kind(layer: Layer) -> Hashable:
     return structure, *(x.kind for x in leaves if isinstance(x, Unread))
 
 
+def _in_int8_by_strips(matrix: np.ndarray) -> Any:
+    """A whole projection's float32 scratch would stay in the malloc arena of each XLA thread."""
+    n = matrix.shape[2]
+    strips = (matrix[..., start : start + STRIP] for start in range(0, n, STRIP))
+    return stacks.concatenated((("a strip", matrices.in_int8(x)) for x in strips), n, axis=2)
+
+
 @dataclass(frozen=True)
 class _Reader:
     quantization: Any
@@ -130,7 +137,7 @@ class _Reader:
             return matrix
         if not self.rounds:
             return self.narrowed(matrix)
-        return matrices.in_int8(matrix) if role == "projection" else matrices.in_int4(matrix)
+        return _in_int8_by_strips(matrix) if role == "projection" else matrices.in_int4(matrix)
 
     def narrowed(self, floats: np.ndarray) -> np.ndarray:
         """They keep their stored type, which matmuls widen exactly, unless it is the wider."""

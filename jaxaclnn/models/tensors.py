@@ -20,7 +20,7 @@ _FLOATS = {"F16": np.float16, "BF16": jnp.bfloat16, "F32": np.float32, "F64": np
 _TYPES = _FLOATS | {"F8_E4M3": jnp.float8_e4m3fn, "F8_E8M0": jnp.float8_e8m0fnu}
 _TYPES |= {f"{x}{8 * size}": f"{x.lower()}{size}" for x in "IU" for size in (1, 2, 4, 8)}
 _WEIGHT_SUFFIXES = (".bin", ".pt", ".pth", ".gguf", ".h5", ".msgpack", ".onnx", ".safetensors")
-_STRIP = 512  # rows; a multiple of what the head is padded to
+STRIP = 512  # outputs at a time; a multiple of what the head is padded to
 
 
 @dataclass(frozen=True)
@@ -53,8 +53,8 @@ class Stored:
     def strips(self) -> Iterator["Stored"]:
         """Some rows at a time, since an embedding may be much of its model."""
         rows, *rest = self.shape
-        for row in range(0, rows, _STRIP):
-            yield replace(self.at(row), shape=(min(_STRIP, rows - row), *rest))
+        for row in range(0, rows, STRIP):
+            yield replace(self.at(row), shape=(min(STRIP, rows - row), *rest))
 
     def equals(self, other: "Stored") -> bool:
         pairs = zip(self.strips(), other.strips(), strict=True)

@@ -12,6 +12,7 @@ import jaxaclnn
 from jaxaclnn import models
 from jaxaclnn.demo.__main__ import main
 from jaxaclnn.models import checkpoint, loading, matrices, memory, stacks
+from jaxaclnn.models.tensors import STRIP
 from tests.models.conftest import CONFIG, assert_refused
 from tests.support import assert_same_bits
 
@@ -372,6 +373,23 @@ def test_a_vocabulary_of_several_strips(folder, tensors, rng):
     padded = np.pad(head, ((0, 52), (0, 0))).T[None]
     rounded = models.load(folder, weights="w4a16").head.matrices[0]
     assert_same_bits(rounded, matrices.in_int8(padded))
+
+
+def test_a_projection_of_several_strips(folder, tensors, rng):
+    heads = {"q": CONFIG["num_attention_heads"]}
+    heads |= dict.fromkeys("kv", CONFIG["num_key_value_heads"])
+    shapes = {x: (n * 150, 32) for x, n in heads.items()} | {"o": (32, heads["q"] * 150)}
+    wide = {
+        f"model.layers.{layer}.self_attn.{x}_proj.weight": rng.standard_normal(shape, "f4")
+        for layer in range(2)
+        for x, shape in shapes.items()
+    }
+    save(folder, tensors | wide, head_dim=150)
+    floats, rounded = (
+        models.load(folder, weights=x).loops[0][0].qkv.matrices[0] for x in (None, "w4a16")
+    )
+    assert floats.shape[-1] > 2 * STRIP and floats.shape[-1] % STRIP
+    assert_same_bits(rounded, jax.vmap(matrices.in_int8)(floats))
 
 
 @pytest.mark.parametrize("weights", [None, "w4a16"])
