@@ -83,7 +83,10 @@ def _in_full(config):
 
 
 def _is_optimized(item):
-    return _in_full(item.config) or bool(item.get_closest_marker("optimized"))
+    if item.get_closest_marker("optimized"):
+        return True
+    # An interpreter's machine code says nothing about the chip's.
+    return _in_full(item.config) and stand_in_of(item) != "interpreter"
 
 
 @pytest.hookimpl(tryfirst=True)
