@@ -212,15 +212,18 @@ def test_memory_is_linear_and_the_program_does_not_grow():
         x = jax.ShapeDtypeStruct((tokens, 32, 128), jnp.bfloat16)
         return x, x, x, jax.ShapeDtypeStruct((sequences + 1,), jnp.int32)
 
-    small, large = shapes(4096, 8), shapes(2**20, 2048)
+    def program(tokens, sequences):
+        return jax.jit(step).lower(*shapes(tokens, sequences)).as_text()
+
+    large = shapes(2**20, 2048)
     assert large[0].size > 2**31
     assert scratch_bytes(step, *large) <= 4 * 3 * 2 * large[0].size
-    programs = [jax.jit(step).lower(*each).as_text() for each in (small, large)]
-    # A choice by platform, which only few sequences have, leaves an unused constant behind.
-    few, many = (text.count("\n") - text.count("stablehlo.constant") for text in programs)
-    assert few == many
-    # Nothing is flattened, so no index is larger than a row's number.
-    assert max(map(int, re.findall(r"(\d+)x", programs[1]))) == 2**20
+    # Few sequences and many find their rows in different ways, so each is compared with its kind.
+    for fewer, more in ((8, 64), (256, 2048)):
+        largest = program(2**20, more)
+        assert program(4096, fewer).count("\n") == largest.count("\n")
+        # Nothing is flattened, so no index is larger than a row's number.
+        assert max(map(int, re.findall(r"(\d+)x", largest))) == 2**20
 
 
 @pytest.mark.slow
