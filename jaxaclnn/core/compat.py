@@ -108,6 +108,16 @@ def program_of(context: Any) -> Program:
         return Program((), False, True)
 
 
+def lower_by_platform(context: Any, rules: dict[str, Callable[..., Any]], *operands: Any) -> Any:
+    """Lowers each rule for its own platform alone.
+
+    On jax 0.11, `lax.platform_dependent` lowers each branch for all platforms, which a TPU's kernel
+    refuses.
+    """
+    lower = importlib.import_module("jax._src.interpreters.mlir").lower_per_platform
+    return lower(context, context.primitive.name, rules, None, frozenset(), *operands)
+
+
 def checkify_rules() -> tuple[dict[Any, Callable[..., Any]], Callable[..., Any]] | None:
     """`checkify`'s table of rules, and its rule for a check; None if they have moved."""
     try:

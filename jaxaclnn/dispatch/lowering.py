@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-from jax import lax
 from jax.extend import core
 from jax.interpreters import ad, mlir
 
@@ -74,8 +73,8 @@ def _lower(context: Any, *operands: Any, kernel: Any, **paths: Any) -> Any:
     elif len(served) == len(program.platforms):
         chosen = own
     else:
-        branches = dict.fromkeys(served, own)
-        chosen = functools.partial(lax.platform_dependent, **branches, default=portable)
+        rules = {x: mlir.lower_fun(own if x in served else portable) for x in program.platforms}
+        return compat.lower_by_platform(context, rules, *operands)
     return mlir.lower_fun(chosen)(context, *operands)
 
 

@@ -88,11 +88,10 @@ def test_checkify_and_x64():
         assert_has_kernels("v6e", checkify.checkify(both_passes), *SMALL)
 
 
-def test_an_export_for_two_platforms_runs_on_each():
+@pytest.mark.parametrize("platforms", [("tpu", "cpu"), ("cpu", "tpu"), ("tpu", "cuda", "cpu")])
+def test_an_export_for_several_platforms_runs_on_each(platforms):
     with programs.tracing_for("v5e"):
-        stored = jax.export.export(jax.jit(both_passes), platforms=["tpu", "cpu"])(
-            *SMALL
-        ).serialize()
+        stored = jax.export.export(jax.jit(both_passes), platforms=platforms)(*SMALL).serialize()
     exported = jax.export.deserialize(stored)
     assert_has_kernels("v5e", exported.call, *SMALL)
     ones = [jnp.ones(x.shape, x.dtype) for x in SMALL[:3]]

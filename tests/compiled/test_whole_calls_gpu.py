@@ -100,9 +100,6 @@ def test_a_layer_in_panels_on_each_of_four_gpus():
     assert "all-gather" not in compiled.as_text()
 
 
-@pytest.mark.skipif(
-    jax.__version_info__ < (0, 12), reason="it lowers kernels for one platform only"
-)
 def test_the_quantized_layer_exported_for_a_gpu_and_a_cpu():
     arrays = calls.layer(8, 4, 512, 512).arguments
     allowed = [jax.export.DisabledSafetyCheck.custom_call("mosaic_gpu_v2")]
