@@ -3,6 +3,7 @@
 import base64
 import re
 
+from jax.experimental.mosaic.dialects import tpu
 from jax.extend.mlir import ir
 
 
@@ -25,6 +26,7 @@ def operations_in(lowered):
     for body in re.findall(r"\\22body\\22: ?\\22(.*?)\\22", lowered.as_text()):
         with ir.Context() as context:
             context.allow_unregistered_dialects = True
+            tpu.register_dialect(context)  # or jax 0.11 does not know the memory spaces
             ir.Module.parse(base64.b64decode(body)).operation.walk(note)
     return found
 
