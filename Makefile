@@ -10,7 +10,6 @@ JAX ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo 'jax[cuda13]' || echo jax)
 .DEFAULT_GOAL := demo
 
 pytest = .venvs/$1/bin/python -m pytest -q -n auto --maxprocesses 8 --dist loadfile $(SAMPLE)
-OLDEST_SAMPLE = thin
 PEERS = --peers .venvs/peers/bin/python
 
 demo: .venvs/demo/ready
@@ -23,13 +22,13 @@ test: .venvs/test/ready
 test-extended: ci-environments
 	$(call pytest,test) -m "extended and not slow"
 	.venvs/peers/bin/python -c 'import sys; assert sys.version_info[:2] == (3, 11), "needs Python 3.11"'
-	$(call pytest,peers) -m "not slow" --ignore tests/cpu --ignore tests/delivery --sample=$(OLDEST_SAMPLE)
+	$(call pytest,peers) -m "not slow" --ignore tests/cpu --ignore tests/delivery $(or $(SAMPLE),--sample=thin)
 	$(call pytest,peers) tests/peers --dist load
 	$(call pytest,gpu-compiler) tests/compiled
 
 # The operators' slow tests take 20 GB each, so they run one at a time.
 test-all: ci-environments .venvs/oldest-kernels/ready
-	$(MAKE) test test-extended SAMPLE=--sample=all OLDEST_SAMPLE=usual
+	$(MAKE) test test-extended SAMPLE=--sample=all
 	$(call pytest,oldest-kernels) tests/compiled
 	$(call pytest,test) -m slow --sample=all --ignore tests/attention --ignore tests/moe
 	$(call pytest,test) -m slow --sample=all tests/attention tests/moe -n 0
